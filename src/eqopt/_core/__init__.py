@@ -1,0 +1,1 @@
+"""What every optimizer shares: names, checks, casts, storage and sharding."""

@@ -1,0 +1,105 @@
+"""Give a template fresh state."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .annotations import Named
+from .arrays import is_complex, own_copy, working_dtype
+from .hyper import arguments
+from .layout import Layout
+from .leaf import Leaf
+from .leafwise import bare_copy, describe
+from .part import AnyPart, Part
+from .plan import SMALLEST_COMPRESSED, Held, Plan, Quantized, Spec, encode, kind_of
+from .selectors import Catalogue
+
+
+def fresh(template: AnyPart, params: Named, layout: Layout, catalogue: Catalogue) -> AnyPart:
+    part = template._with(_layout=layout, _joined=(), _remainder={}, **_own_arrays(template))
+    part = part._resolved(catalogue)
+
+    def fresh_child(label: str, child: Part) -> Part:
+        return fresh(child, params, layout.restricted_to(part._share(label)), catalogue)
+
+    part = _with_fresh_slots(part._map_children(fresh_child), params)
+    return part._start(layout.pick(params))
+
+
+def _own_arrays(template: Part) -> dict[str, Any]:
+    """Hyperparameters and scalar state, in buffers that donation cannot take from others."""
+
+    def copy(x: Any) -> Any:
+        return x if isinstance(x, Part) else own_copy(x)
+
+    fields = {
+        f.name: getattr(template, f.name)
+        for f in arguments(template)
+        if not f.metadata.get("static")
+    }
+    fields |= {
+        f.name: f.metadata["start"] for f in dataclasses.fields(template) if "start" in f.metadata
+    }
+    return jax.tree.map(copy, fields, is_leaf=lambda x: isinstance(x, Part))
+
+
+def _with_fresh_slots(part: AnyPart, params: Named) -> AnyPart:
+    layout = part._layout
+    held: dict[str, dict[str, Held]] = {name: {} for name in layout.trainable}
+    if type(part)._init_leaf is not Part._init_leaf:
+        zero = jnp.zeros((), jnp.int32)
+        bare = functools.cache(functools.partial(bare_copy, part._at(zero)))
+        for name, param in layout.trainable.items():
+            dtype, leaf = working_dtype(param.dtype), describe(part, name, zero)
+            try:
+                held[name] = _slots(
+                    layout.storage.state_dtype, dtype, bare(dtype), params[name], leaf
+                )
+            except TypeError as error:
+                raise TypeError(f"{name}: {error}") from error
+
+    plan = Plan(
+        specs={
+            name: {slot: _spec(x, layout.trainable[name].dtype) for slot, x in slots.items()}
+            for name, slots in held.items()
+        },
+        kinds={name: kind_of(layout, name, part._decays(name)) for name in held},
+        pack=layout.storage.pack and part._follows_storage,
+    )
+    return part._with(_plan=plan, state=plan.packed(held))
+
+
+@jax.jit(static_argnums=(0, 1))
+def _slots(
+    state_dtype: str | None, dtype: Any, part: Part, param: Array, leaf: Leaf
+) -> dict[str, Held]:
+    slots = part._init_leaf(param.astype(dtype), leaf)
+    if not isinstance(slots, dict) or not all(isinstance(slot, str) for slot in slots):
+        raise TypeError(
+            f"{type(part).__name__}.init_leaf must return a dict from slot names to arrays."
+        )
+
+    def held(slot: str, x: Any) -> Held:
+        x = own_copy(x)
+        if x.dtype in (jnp.float16, jnp.bfloat16):
+            raise TypeError(
+                f"{type(part).__name__}.init_leaf made {slot} in {x.dtype}. State is at "
+                "least float32; Storage(state_dtype=...) makes it smaller."
+            )
+        is_large = x.shape == param.shape and math.prod(x.shape) >= SMALLEST_COMPRESSED
+        if is_large and x.dtype == dtype and not is_complex(dtype) and part._is_compressible(slot):
+            return encode(x, Spec(x.shape, x.dtype, state_dtype))
+        return x
+
+    return {slot: held(slot, x) for slot, x in slots.items()}
+
+
+def _spec(held: Held, param_dtype: Any) -> Spec:
+    if isinstance(held, Quantized) or held.dtype == jnp.bfloat16:
+        return Spec(held.shape, working_dtype(param_dtype), held.dtype.name)
+    return Spec(held.shape, held.dtype)

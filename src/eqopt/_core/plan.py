@@ -1,0 +1,149 @@
+"""How one component's per-parameter state is laid out in buffers.
+
+A buffer holds one slot of one parameter, perhaps compressed, or with `pack=True` that
+slot of several small parameters, stacked. Nothing outside this file needs to know which.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .annotations import State
+from .arrays import working_dtype
+from .layout import Layout
+from .quantize import Quantized, dequantize, quantize
+from .rounding import round_stochastically
+
+Held: TypeAlias = Array | Quantized
+
+SMALLEST_COMPRESSED = 4096
+_LARGEST_PACKED = 16384  # above this, stacking costs more than a buffer of its own
+
+
+class Spec(NamedTuple):
+    """One slot of one parameter, as a rule sees it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    held_as: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    specs: dict[str, dict[str, Spec]]  # by name, then by slot
+    kinds: dict[str, Hashable]  # parameters of one kind look alike to a rule
+    pack: bool
+    # Parameters that joined after the start, and with which others. Each such cohort
+    # shares one counter; a counter per parameter would slow every step.
+    cohorts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return len(self.specs)
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, tuple[str, ...]]:
+        """The keys under each slot of `state`, with the parameters that each holds."""
+        packable = [name for name in self.specs if self.pack and self._is_small(name)]
+        packs = [names for names in self.alike(packable) if len(names) > 1]
+        packed = {name for names in packs for name in names}
+        singles = {name: (name,) for name in self.specs if name not in packed}
+        return singles | {f"{names[0]} and {len(names) - 1} more": names for names in packs}
+
+    def alike(self, names: Iterable[str]) -> list[tuple[str, ...]]:
+        """Group the parameters that one `vmap` of a rule can update together."""
+        groups: dict[Hashable, list[str]] = {}
+        for name in names:
+            groups.setdefault((self.kinds[name], self.cohorts.get(name)), []).append(name)
+        return list(map(tuple, groups.values()))
+
+    def expected(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and dtype of every buffer, by `slot/key`."""
+        return {
+            f"{slot}/{key}": jax.ShapeDtypeStruct(
+                (len(names),) * (len(names) > 1) + spec.shape, jnp.dtype(spec.held_as or spec.dtype)
+            )
+            for key, names in self.buffers.items()
+            for slot, spec in self.specs[names[0]].items()
+        }
+
+    def unpacked(self, state: State) -> dict[str, dict[str, Held]]:
+        """By name and then by slot, still compressed."""
+        found: dict[str, dict[str, Held]] = {}
+        for key, names in self.buffers.items():
+            held = {slot: state[slot][key] for slot in self.specs[names[0]]}
+            found |= (
+                {key: held}
+                if len(names) == 1
+                else dict(zip(names, unstack(held, len(names)), strict=True))
+            )
+        return found
+
+    def packed(self, by_name: dict[str, dict[str, Held]]) -> State:
+        """Undo `unpacked`."""
+        return by_slot(
+            {
+                key: by_name[key] if len(names) == 1 else stack([by_name[n] for n in names])
+                for key, names in self.buffers.items()
+            }
+        )
+
+    def _is_small(self, name: str) -> bool:
+        specs = self.specs[name].values()
+        small = all(math.prod(s.shape) <= _LARGEST_PACKED and not s.held_as for s in specs)
+        return small and bool(specs)
+
+
+def kind_of(layout: Layout, name: str, decays: bool) -> Hashable:
+    param = layout.trainable[name]
+    return working_dtype(param.dtype), param.role, param.axes, decays
+
+
+def encode(value: Array, spec: Spec, salt: Array | None = None) -> Held:
+    """Compress a slot as its spec asks: stochastically, if there is a salt."""
+    if spec.held_as == "int8":
+        return quantize(value, salt)
+    if spec.held_as == "bfloat16" and salt is not None:
+        return round_stochastically(value, jnp.bfloat16, salt)
+    return value.astype(spec.held_as or spec.dtype)
+
+
+def decode(held: Held, spec: Spec) -> Array:
+    return (dequantize(held) if isinstance(held, Quantized) else held).astype(spec.dtype)
+
+
+def recode(held: Held, spec: Spec) -> Held:
+    """A slot from another optimizer or a file, held as `spec` asks."""
+    if isinstance(held, Quantized) and spec.held_as == "int8":
+        return Quantized(held.codes, held.scales.astype(spec.dtype))
+    return encode(decode(held, spec), spec)
+
+
+def by_slot(by_key: dict[str, dict[str, Any]]) -> State:
+    state: State = {}
+    for key, slots in by_key.items():
+        for slot, held in slots.items():
+            state.setdefault(slot, {})[key] = held
+    return state
+
+
+def stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+
+
+def unstack(tree: Any, length: int) -> list[Any]:
+    leaves, treedef = jax.tree.flatten(tree)
+    columns = [_rows(leaf) for leaf in leaves]
+    return [treedef.unflatten([column[i] for column in columns]) for i in range(length)]
+
+
+def _rows(x: Any) -> Any:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype)] * x.shape[0]
+    return jnp.unstack(x)

@@ -1,0 +1,62 @@
+"""Move numbers between float32 and half precision without losing small steps.
+
+The grid is found by arithmetic on float32, never by casting down and up again, since
+XLA may drop such a pair of casts.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int16
+
+from . import noise
+
+_PARTS = 2**16  # a remainder counts in this fraction of the gap between two values
+
+
+def spacing(x: Float32[Array, "*shape"], dtype: Any) -> Float32[Array, "*shape"]:
+    """The gap between the two values of `dtype` that surround `x`."""
+    exponent_bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) & 0x7F800000
+    power_of_two = lax.bitcast_convert_type(exponent_bits, jnp.float32)
+    info = jnp.finfo(dtype)
+    smallest = max(float(info.tiny) * float(info.eps), 2.0**-126)
+    return jnp.clip(power_of_two * float(info.eps), smallest, 2.0**120)
+
+
+def round_with(
+    to_integer: Callable[[Array], Array], x: Float[Array, "*shape"], dtype: Any
+) -> Float32[Array, "*shape"]:
+    """A neighbour of `x` that `dtype` can hold, with the derivative of `x` itself."""
+    x = x.astype(jnp.float32)
+    gap = spacing(x, dtype)
+    shift = lax.stop_gradient(to_integer(x / gap) * gap - x)
+    return jnp.where(jnp.isfinite(x), x + shift, x)
+
+
+@jax.jit(static_argnums=1)
+def round_stochastically(x: Float[Array, "*shape"], dtype: Any, salt: Array) -> Array:
+    def to_integer(y: Array) -> Array:
+        return jnp.floor(y) + (noise.uniform(salt, x.shape) < y - jnp.floor(y)).astype(y.dtype)
+
+    return round_with(to_integer, x, dtype).astype(dtype)
+
+
+@jax.jit(static_argnums=1)
+def split(x: Float32[Array, "*shape"], dtype: Any) -> tuple[Array, Int16[Array, "*shape"]]:
+    """The nearest value of `dtype`, and the 16 bits that it leaves out."""
+    position = lax.stop_gradient(x) / spacing(x, dtype)
+    fraction = jnp.where(jnp.isfinite(x), position - jnp.round(position), 0)
+    remainder = jnp.minimum(jnp.round(fraction * _PARTS), _PARTS // 2 - 1)
+    return x.astype(dtype), remainder.astype(jnp.int16)
+
+
+@jax.jit
+def join(rounded: Array, remainder: Int16[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Undo `split`."""
+    x, fraction = rounded.astype(jnp.float32), remainder.astype(jnp.float32) / _PARTS
+    # The grid is twice as fine just below a power of two as just above it.
+    inward = jnp.sign(x) * fraction < 0
+    return x + fraction * spacing(jnp.where(inward, x * (1 - 2.0**-12), x), rounded.dtype)

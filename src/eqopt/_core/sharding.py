@@ -1,0 +1,262 @@
+"""Shard state like its parameter, and keep parameters sharded as they came.
+
+With Explicit mesh axes an array's type carries its sharding. With Auto axes only
+concrete arrays do, so the layout remembers what it last saw on those.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import (
+    NamedSharding,
+    auto_axes,
+    explicit_axes,
+    get_abstract_mesh,
+    use_abstract_mesh,
+)
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from .annotations import Named, Tree
+from .arrays import dtype_of, is_traced, placed_like
+from .layout import Placement
+from .part import AnyPart, Part
+
+AxisMap = tuple[int | None, ...]  # for each axis of a slot, the parameter's axis
+
+
+def mesh_of(tree: Any) -> Any:
+    """The mesh that a tree lives on, abstract if it is traced, or None."""
+    meshes = (sharding.mesh for x in jax.tree.leaves(tree) if (sharding := _sharding(x)))
+    mesh = next(meshes, None)
+    return None if mesh is None or mesh.manual_axes else mesh
+
+
+def placement_of(params: Named) -> Placement | None:
+    """What a trace could not tell about `params`: their sharding over Auto axes."""
+    mesh = mesh_of(params)
+    if mesh is None or not mesh.auto_axes or is_traced(params):
+        return None
+    return Placement(mesh.shape_tuple, {name: _spec(x) for name, x in params.items()})
+
+
+def built_in_place(build: Callable[[Named], AnyPart], params: Named) -> AnyPart:
+    """`build(params)`, with every array sharded from the moment that it exists."""
+    mesh = mesh_of(params)
+    if mesh is None:
+        first = next(iter(params.values()), None)
+        return placed_like(build(params), first)
+
+    unsharded = {n: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)) for n, x in params.items()}
+    shardings = _shardings(jax.eval_shape(build, unsharded), params, mesh)
+    if not is_traced(params):
+        built = jax.jit(_as_auto(build, mesh, shardings), out_shardings=shardings)(params)
+        return _remembering(built, params)
+    return _as_auto(lambda params: _tied_to(params, build(params)), mesh, shardings)(params)
+
+
+def placed(part: AnyPart, params: Named) -> AnyPart:
+    """`part` moved to where `params` are."""
+    mesh = mesh_of(params)
+    if mesh is None:
+        part = placed_like(part, next(iter(params.values()), None))
+    elif not is_traced(params):
+        part = jax.device_put(part, _shardings(part, params, mesh))
+    elif mesh.explicit_axes:
+        part = jax.reshard(part, _shardings(part, params, mesh))
+    return _remembering(part, params)
+
+
+def keeping_shardings(
+    update: Callable[[AnyPart, Named, Named], tuple[Named, AnyPart]],
+    part: AnyPart,
+    grads: Named,
+    params: Named,
+) -> tuple[Named, AnyPart]:
+    """Run `update` with XLA choosing all shardings but those of its results."""
+    mesh = mesh_of((params, part))
+    if mesh is None:
+        return update(part, grads, params)
+    placement = part._layout.placement
+    if placement is not None and placement.mesh_shape == mesh.shape_tuple:
+        update = functools.partial(_constrained, update, placement.specs)
+    return same_shardings(update, (params, part), part, grads, params)
+
+
+def same_shardings(function: Callable[..., Tree], like: Tree, *args: Any) -> Tree:
+    """`function(*args)`, which need not know about Explicit axes, typed as `like`."""
+    mesh = mesh_of(like)
+    if mesh is None:
+        return function(*args)
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, _spec(x)), like)
+    return _as_auto(function, mesh, shardings)(*args)
+
+
+def as_the_caller_sees_it(loss: Callable[[Named], Tree], params: Named) -> Callable[[Named], Tree]:
+    """Let the user's loss, called from within an update, have its Explicit axes back."""
+    mesh = mesh_of(params)
+    if mesh is None or not mesh.explicit_axes:
+        return loss
+    specs = {name: jax.typeof(x).sharding.spec for name, x in params.items()}
+
+    def with_explicit_axes(params: Named) -> Tree:
+        if not get_abstract_mesh().auto_axes:
+            return loss(params)
+        return explicit_axes(loss, axes=mesh.explicit_axes, in_sharding=(specs,))(params)
+
+    return with_explicit_axes
+
+
+def _as_auto(function: Callable[..., Tree], mesh: Any, shardings: Any) -> Callable[..., Tree]:
+    if not mesh.explicit_axes:
+        return function
+
+    def explicit_part(sharding: NamedSharding) -> P:
+        return P(*(tuple(a for a in _names(e) if a in mesh.explicit_axes) for e in sharding.spec))
+
+    def wrapped(*args: Any) -> Tree:
+        with use_abstract_mesh(mesh.abstract_mesh):
+            specs = jax.tree.map(explicit_part, shardings)
+            return auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+    return wrapped
+
+
+def _constrained(
+    update: Callable, specs: dict[str, tuple], part: Any, grads: Named, params: Named
+) -> Any:
+    mesh = mesh_of((params, part))
+
+    def constrain(x: Array, spec: tuple) -> Array:
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
+
+    def constrain_slot(x: Array, name: str, axes: AxisMap) -> Array:
+        over = part._layout.storage.shard_over
+        # A full-size slot follows its gradient, or the place that the user gave it.
+        if over is None and x.shape == part._layout.trainable[name].shape:
+            return x
+        return constrain(x, _slot_spec(x.shape, axes, specs[name], mesh, over))
+
+    grads = {name: constrain(x, specs[name]) for name, x in grads.items()}
+    params, part = update(part, grads, params)
+    params = {name: constrain(x, specs[name]) for name, x in params.items()}
+    return params, _map_slots(part, constrain_slot, lambda x: x)
+
+
+def _remembering(part: AnyPart, params: Named) -> AnyPart:
+    return part._with(_layout=dataclasses.replace(part._layout, placement=placement_of(params)))
+
+
+def _tied_to(params: Named, part: AnyPart) -> AnyPart:
+    """Make fresh state depend on its parameter, which is all that XLA can go by."""
+    mesh = mesh_of(params)
+    never, *_ = lax.optimization_barrier((jnp.array(False), params))
+
+    def tie(x: Array, name: str, axes: AxisMap) -> Array:
+        param = params[name]
+        axes = tuple(
+            a if a is not None and n == param.shape[a] else None
+            for n, a in zip(x.shape, axes, strict=True)
+        )
+        trace = jnp.any(param != 0, [a for a in range(param.ndim) if a not in axes])
+        trace = jnp.expand_dims(trace, [i for i, a in enumerate(axes) if a is None])
+        return jnp.where(never & trace, jnp.ones_like(x), x)
+
+    def replicate(x: Array) -> Array:
+        return lax.with_sharding_constraint(
+            jnp.where(never, jnp.ones_like(x), x), NamedSharding(mesh, P())
+        )
+
+    return _map_slots(part, tie, replicate)
+
+
+def _shardings(part: Part, params: Named, mesh: Any) -> Any:
+    over = part._layout.storage.shard_over
+    if over is not None and over not in mesh.axis_names:
+        raise ValueError(
+            f"Storage's shard_over is {over!r}, but the mesh has the axes {mesh.axis_names}."
+        )
+
+    def of_slot(x: Array, name: str, axes: AxisMap) -> NamedSharding:
+        return NamedSharding(mesh, P(*_slot_spec(x.shape, axes, _spec(params[name]), mesh, over)))
+
+    return _map_slots(part, of_slot, lambda _: NamedSharding(mesh, P()))
+
+
+def _map_slots(
+    outermost: AnyPart, on_slot: Callable[[Any, str, AxisMap], Any], on_scalar: Callable[[Any], Any]
+) -> AnyPart:
+    def map_part(prefix: str, part: Part) -> Part:
+        def on_buffer(slot: str, names: tuple[str, ...], held: Any) -> Any:
+            name, stacked = names[0], (None,) * (len(names) > 1)
+            shape = held.shape[len(stacked) :]
+            axes = part._slot_axes(slot, name) or _axes_by_size(
+                shape, part._layout.trainable[name].shape
+            )
+            return jax.tree.map(lambda x: on_slot(x, name, stacked + axes), held)
+
+        buffers = part._plan.buffers
+        state = {
+            slot: {key: on_buffer(slot, buffers[key], x) for key, x in held.items()}
+            for slot, held in part.state.items()
+        }
+        remainder = {n: on_slot(x, n, tuple(range(x.ndim))) for n, x in part._remainder.items()}
+        rest = part._with(state={}, _remainder={})
+        rest = jax.tree.map(
+            lambda x: x if isinstance(x, Part) else on_scalar(x),
+            rest,
+            is_leaf=lambda x: x is not rest and isinstance(x, Part),
+        )
+        return rest._with(state=state, _remainder=remainder)
+
+    return outermost._map_parts(map_part)
+
+
+def _axes_by_size(shape: tuple[int, ...], param_shape: tuple[int, ...]) -> AxisMap:
+    """Pair axes of equal size in order, from the last."""
+    if len(shape) == len(param_shape):
+        return tuple(a if n == param_shape[a] else None for a, n in enumerate(shape))
+    axes, end = [], len(param_shape)
+    for size in reversed(shape):
+        axes.append(next((a for a in reversed(range(end)) if param_shape[a] == size), None))
+        end = end if axes[-1] is None else axes[-1]
+    return tuple(reversed(axes))
+
+
+def _slot_spec(
+    shape: tuple[int, ...], axes: AxisMap, param_spec: tuple, mesh: Any, over: str | None
+) -> tuple:
+    def divides(names: tuple[str, ...], size: int) -> bool:
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    spec = [_names(param_spec[a]) if a is not None and a < len(param_spec) else () for a in axes]
+    spec = [names if divides(names, size) else () for names, size in zip(spec, shape, strict=True)]
+    if over is not None and not any(over in names for names in spec):
+        roomy = (i for i, size in enumerate(shape) if divides((*spec[i], over), size))
+        if (i := next(roomy, None)) is not None:
+            spec[i] += (over,)
+    if spec == [_names(entry) for entry in param_spec] + [()] * (len(spec) - len(param_spec)):
+        return param_spec  # the same spelling, so that the two compare equal
+    while spec and not spec[-1]:
+        spec.pop()
+    return tuple(spec)
+
+
+def _sharding(x: Any) -> NamedSharding | None:
+    sharding = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _spec(x: Any) -> tuple:
+    sharding = _sharding(x)
+    return () if sharding is None else tuple(sharding.spec)
+
+
+def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return () if entry is None else (entry,) if isinstance(entry, str) else entry

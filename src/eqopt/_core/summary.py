@@ -1,0 +1,63 @@
+"""A table of what an optimizer does to each parameter."""
+
+import collections
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from .arrays import is_array, is_traced
+from .part import Part
+
+_HEADER = ("name", "shape", "role", "rule", "status", "state bytes")
+
+
+def table(outermost: Part, rules: dict[str, str]) -> str:
+    """`rules` names the rule of each trainable parameter."""
+    layout = outermost._layout
+    size = collections.Counter({name: _bytes(x) for name, x in outermost._remainder.items()})
+    decayed = set()
+    for _, part in outermost._walk():
+        for key, names in part._plan.buffers.items():
+            held = _bytes([slot[key] for slot in part.state.values() if key in slot])
+            size.update(dict.fromkeys(names, held // len(names)))
+        if _has_decay(part):
+            decayed.update(filter(part._decays, part._plan.specs))
+
+    rows = [_HEADER]
+    for name, param in layout.params.items():
+        status = "frozen" if name in layout.frozen else "decayed" if name in decayed else "-"
+        rows.append(
+            (
+                name,
+                str(param.shape),
+                param.role.name,
+                rules.get(name, "-"),
+                status,
+                f"{size[name]:,}",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
+    ]
+
+    trainable, frozen = (
+        sum(math.prod(p.shape) for p in params.values())
+        for params in (layout.trainable, layout.frozen)
+    )
+    lines.append(
+        f"total: {trainable:,} trainable and {frozen:,} frozen values, {size.total():,} bytes of state"
+    )
+    return "\n".join(lines)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _has_decay(part: Part) -> bool:
+    rate: Any = getattr(part, "weight_decay", getattr(part, "weight_decay_rate", None))
+    is_known = is_array(rate) and not is_traced(rate) and not isinstance(rate, jax.ShapeDtypeStruct)
+    return bool(np.any(rate)) if is_known else rate is not None

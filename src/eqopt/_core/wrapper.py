@@ -1,0 +1,70 @@
+"""The base class of optimizers that are built around another."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from .annotations import Count, Flag, Named
+from .arrays import is_traced
+from .control import run_if
+from .objective import Context
+from .optimizer import AbstractOptimizer
+from .part import Trait
+
+EVALUATES_LOSS = Trait.NEEDS_LOSS | Trait.SCALES_LOSS
+
+
+class AbstractWrapper(AbstractOptimizer):
+    inner: AbstractOptimizer
+
+    @property
+    def count(self) -> Count:
+        return self.inner.count
+
+
+def refuse(outer: Any, traits: Trait, reason: str, mend: str | None = None) -> None:
+    """Refuse a nesting in which `outer` holds a part with any of `traits`.
+
+    The mend defaults to turning the two inside out.
+    """
+    for inner in outer._inners():
+        for part in inner._having(traits):
+            a, b = type(outer).__name__, type(part).__name__
+            if mend is None and not part._inners():
+                mend = f"Use {b} without {a}."
+            raise TypeError(
+                f"{b} cannot go inside {a}: {reason}. "
+                + (mend or f"Put it outside: {b}({a}(...)).")
+            )
+
+
+def refuse_loss_evaluation(outer: Any) -> None:
+    refuse(
+        outer,
+        EVALUATES_LOSS,
+        "it works with the loss itself, and would be handed gradients of something else",
+    )
+
+
+def apply_if(
+    flag: Flag, opt: Any, grads: Named, params: Named, context: Context, apply: Any = None
+) -> tuple[Named, Any, Flag]:
+    """`opt._apply(...)`, or another such method, if `flag` is set; otherwise nothing runs.
+
+    This is the one place where steps are skipped.
+    """
+    apply = apply or type(opt)._apply
+    if flag is True:
+        return apply(opt, grads, params, context)
+    start = context.start if opt._having(Trait.NEEDS_LOSS) else None
+
+    def body(carry: tuple, inputs: tuple) -> tuple:
+        (params, opt, _), (grads, rate_scale) = carry, inputs
+        params, opt, applied = apply(opt, grads, params, Context(rate_scale, start))
+        return params, opt, jnp.asarray(applied, bool)
+
+    carry, inputs = (params, opt, jnp.array(False)), (grads, context.rate_scale)
+    if start is not None and is_traced(flag):  # the loss closes over traced values
+        return lax.cond(flag, body, lambda carry, _: carry, carry, inputs)
+    return run_if(flag, body, carry, inputs)

@@ -1,0 +1,1 @@
+"""Gradient transforms, one file per job."""

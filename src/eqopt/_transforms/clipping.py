@@ -1,0 +1,90 @@
+"""Transforms that bound gradients."""
+
+import math
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.annotations import Count, Named, Scalar, Slots, Tensor
+from .._core.hyper import Hyper, hyper
+from .._core.leaf import Leaf
+from .._core.numerics import clip, divide, norm, with_global_norm_at_most
+from .._core.part import tracked
+from .._core.transform import AbstractTransform, AbstractTreeTransform
+
+
+class ClipByGlobalNorm(AbstractTreeTransform):
+    r"""Shrink all gradients together so that their joint norm is at most `max_norm`.
+
+    $$g \leftarrow g \min(1, c / \lVert g \rVert)$$
+
+    The norm before clipping appears in `metrics()` as `grad_norm`; `max_norm=math.inf`
+    logs it without clipping. A non-finite gradient stays non-finite.
+
+    Pascanu et al., [On the difficulty of training recurrent neural
+    networks](https://arxiv.org/abs/1211.5063), 2013.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.Adam(1e-3)).init(model)
+        ```
+    """
+
+    max_norm: Hyper = hyper(at_least=0, at_most=math.inf)
+    _grad_norm: Scalar = tracked(0.0)
+
+    def _transform(self, grads: Named, params: Named | None, step: Count) -> tuple[Named, Self]:
+        grads, grad_norm = with_global_norm_at_most(grads, self._at(step).max_norm)
+        return grads, self._with(_grad_norm=grad_norm.astype(self._grad_norm.dtype))
+
+    def _own_metrics(self, count: Count) -> dict[str, Array]:
+        return {"grad_norm": self._grad_norm}
+
+
+class ClipByValue(AbstractTransform):
+    """Clip each element to `[-max_delta, max_delta]`; real and imaginary parts separately.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.ClipByValue(0.5), eqopt.SGD(0.1)).init(model)
+        ```
+    """
+
+    max_delta: Hyper = hyper(at_least=0, at_most=math.inf)
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        return clip(grad, self.max_delta), state
+
+
+class AdaptiveClip(AbstractTransform):
+    r"""Bound each output unit's gradient by the norm of that unit's weights.
+
+    $$g_i \leftarrow g_i \min\left(1,
+    \frac{c \max(\lVert \theta_i \rVert, \epsilon)}{\lVert g_i \rVert}\right)$$
+
+    $c$ is `clipping`. A unit is a row of an `(out, in)` matrix or one filter of a
+    convolution. A bias or another vector counts as a single unit.
+
+    Brock et al., [High-performance large-scale image recognition without
+    normalization](https://arxiv.org/abs/2102.06171), 2021.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.AdaptiveClip(0.01), eqopt.SGD(0.1)).init(model)
+        ```
+    """
+
+    clipping: Hyper = hyper(at_least=0)
+    eps: Hyper = hyper(1e-3, at_least=0)
+
+    needs_params: ClassVar[bool] = True
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        unit = leaf.axes.inputs or leaf.axes.layer
+        limit = self.clipping * jnp.maximum(norm(param, unit), self.eps)
+        return grad * jnp.minimum(1, divide(limit, norm(grad, unit), otherwise=1)), state

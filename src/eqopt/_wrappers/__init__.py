@@ -1,0 +1,1 @@
+"""Optimizers built around other optimizers, one file per job."""
