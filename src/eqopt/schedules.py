@@ -13,6 +13,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
@@ -63,6 +64,10 @@ class _AbstractFormula(AbstractSchedule):
     def __call__(self, step: ArrayLike) -> Array:
         """The value for the update with index `step`, counted from 0, or for an array of them."""
         return _evaluate(self, jnp.asarray(step))
+
+    def __hash__(self) -> int:
+        # Arrays have no hash, and jax.jit(schedule) needs one.
+        return hash(tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(self)))
 
     @abc.abstractmethod
     def _value(self, step: Array) -> Array:

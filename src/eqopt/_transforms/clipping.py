@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._core.annotations import Count, Named, Scalar, Slots, Tensor
 from .._core.hyper import Hyper, hyper
 from .._core.leaf import Leaf
-from .._core.numerics import clip, divide, norm, with_global_norm_at_most
+from .._core.numerics import clip, norm, with_global_norm_at_most
 from .._core.part import tracked
 from .._core.transform import AbstractTransform, AbstractTreeTransform
 
@@ -87,4 +87,7 @@ class AdaptiveClip(AbstractTransform):
     ) -> tuple[Tensor, Slots]:
         unit = leaf.axes.inputs or leaf.axes.layer
         limit = self.clipping * jnp.maximum(norm(param, unit), self.eps)
-        return grad * jnp.minimum(1, divide(limit, norm(grad, unit), otherwise=1)), state
+        size = norm(grad, unit)
+        fits = size <= limit
+        # Divide first, since limit / size can underflow.
+        return jnp.where(fits, grad, grad / jnp.where(fits, 1, size) * limit), state

@@ -1,0 +1,44 @@
+"""Transforms that treat each element by itself and remember nothing."""
+
+import jax.numpy as jnp
+
+from .._core.annotations import Slots, Tensor
+from .._core.hyper import Hyper, hyper
+from .._core.leaf import Leaf
+from .._core.transform import AbstractTransform
+
+
+class Scale(AbstractTransform):
+    """Multiply the gradient by `step_size`, which cannot be negative.
+
+    The optimizer at the end of a `Chain` supplies the minus sign, so optax's
+    `scale(-rate)` is `SGD(rate)` here. A negative value is a `ValueError` where it is
+    known. A traced one, or one from a plain function, gives NaN and never an ascent.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.Scale(1 / 32), eqopt.SGD(0.1)).init(model)
+        ```
+    """
+
+    step_size: Hyper = hyper(at_least=0)
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        return jnp.where(self.step_size < 0, jnp.nan, self.step_size) * grad, state
+
+
+class ZeroNans(AbstractTransform):
+    """Replace each NaN element by zero. Infinities stay; `ClipByValue` bounds those.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.ZeroNans(), eqopt.Adam(1e-3)).init(model)
+        ```
+    """
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        return jnp.where(jnp.isnan(grad), 0, grad), state

@@ -1,0 +1,107 @@
+"""Transforms that regularize: weight decay, centring and noise."""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from .._core.annotations import Count, Named, Slots, Tensor
+from .._core.hyper import Hyper, hyper
+from .._core.leaf import Leaf, Role
+from .._core.moments import with_decay
+from .._core.numerics import increment, safe_sqrt, times
+from .._core.selectors import Selector, selector
+from .._core.transform import AbstractTransform, AbstractTreeTransform
+
+
+class AddDecayedWeights(AbstractTransform):
+    r"""Add a multiple of the weights to the gradient.
+
+    $$g \leftarrow g + \lambda \theta$$
+
+    `no_decay` is a selector for the parameters that $\lambda$, `weight_decay`, spares.
+    Before `Adam` this is an L2 penalty, which passes through the moments. Between
+    `ScaleByAdam` and `SGD` it is the decoupled decay of `AdamW`.
+
+    Example:
+        ```python
+        decay = eqopt.AddDecayedWeights(5e-4, no_decay=eqopt.Role.BIAS)
+        opt = eqopt.Chain(decay, eqopt.SGD(0.1, momentum=0.9)).init(model)
+        ```
+    """
+
+    weight_decay: Hyper = hyper(at_least=0)
+    _: KW_ONLY
+    no_decay: Selector | None = selector()
+
+    needs_params: ClassVar[bool] = True
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        return with_decay(grad, param, self.weight_decay, leaf), state
+
+
+class Centralize(AbstractTransform):
+    r"""Subtract from each output unit's gradient its mean over that unit's inputs.
+
+    $$g_{ij} \leftarrow g_{ij} - \frac{1}{n} \sum_{k=1}^n g_{ik}$$
+
+    A unit is a row of an `(out, in)` matrix, one filter of a convolution or one feature of
+    an embedding. Biases and the parameters of norms are left alone, stacked or not. So is
+    a unit with a single input, which centring would keep from ever training.
+
+    Yong et al., [Gradient centralization](https://arxiv.org/abs/2004.01461), 2020.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.Centralize(), eqopt.SGD(0.1)).init(model)
+        ```
+    """
+
+    def update_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        *_, fan_in = leaf.axes.matrix_shape
+        if fan_in < 2 or leaf.role is Role.NORM:
+            return grad, state
+        return grad - jnp.mean(grad, leaf.axes.inputs, keepdims=True), state
+
+
+class AddNoise(AbstractTreeTransform):
+    r"""Add Gaussian noise whose variance falls as training goes on.
+
+    $$g \leftarrow g + \mathcal{N}(0, \eta / t^\gamma), \qquad t = 1, 2, \dots$$
+
+    Each parameter gets a draw of its own at each step, fixed by the integer `seed` and the
+    step. The seed is a hyperparameter, so checkpoints hold it and `vmap` can sweep it.
+
+    Neelakantan et al., [Adding gradient noise improves learning for very deep
+    networks](https://arxiv.org/abs/1511.06807), 2015.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.AddNoise(0.01, 0.55, seed=7), eqopt.SGD(0.1)).init(model)
+        ```
+    """
+
+    eta: Hyper = hyper(at_least=0)
+    gamma: Hyper = hyper(at_least=0)
+    seed: Hyper = hyper(0, integer=True)
+
+    def _transform(self, grads: Named, params: Named | None, step: Count) -> tuple[Named, Self]:
+        now = self._at(step)
+        # Its own count, since `step` stands still while an inner optimizer accumulates.
+        count = increment(self.count)
+        annealing = count.astype(now.gamma.dtype) ** (-now.gamma / 2)
+        deviation = times(annealing, safe_sqrt(now.eta))
+
+        # Frozen parameters get keys too, so that groups with one seed share no draw.
+        names = sorted(self._layout.params)
+        key = jax.random.fold_in(jax.random.key(now.seed), count)
+        keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
+        return {
+            name: grad + times(deviation, jax.random.normal(keys[name], grad.shape, grad.dtype))
+            for name, grad in grads.items()
+        }, self

@@ -1,0 +1,277 @@
+"""Arithmetic on whole models and their gradients, unfiltered.
+
+These functions see the same parameters as an optimizer: floating and complex arrays, and
+Python floats in a tree without modules. Other leaves take no part in a sum and pass through
+unchanged, except where noted. Trees that do not match are a `TypeError`; nothing broadcasts.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
+
+from ._core import numerics
+from ._core.annotations import Named, Scalar, Tree
+from ._core.arrays import dtype_of, is_array, is_complex, working_dtype
+from ._core.hyper import Domain
+from ._core.layout import survey
+from ._core.mismatch import DtypeRule, complain, differences, same_kind
+from ._core.paths import Flat
+from ._core.storage import Storage
+
+__all__ = [
+    "add_scalar_mul",
+    "cast",
+    "clip_grads",
+    "l2_norm",
+    "random_like",
+    "vdot",
+    "where",
+    "zeros_like",
+]
+
+_LIMIT = Domain(at_least=0, at_most=math.inf)
+_MEND = "Pass two trees with the same leaves in the same places, such as a model and its gradient."
+
+
+def l2_norm(tree: PyTree) -> Scalar:
+    """The joint L2 norm of all parameters, in at least float32.
+
+    Squaring neither overflows nor underflows, and the derivative at zero is zero.
+
+    Example:
+        ```python
+        size = eqopt.tree.l2_norm(grads)
+        ```
+    """
+    return _global_norm(list(_Parameters(tree).named.values()))
+
+
+def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
+    """`tree`, shrunk if need be so that its `l2_norm` is at most `max_norm`.
+
+    Example:
+        ```python
+        grads = eqopt.tree.clip_grads(grads, 1.0)
+        ```
+    """
+    limit = _LIMIT.convert(_scalar("clip_grads", "max_norm", max_norm))
+    _LIMIT.check("max_norm", limit)
+    params = _Parameters(tree)
+    return params.write(_clipped(params.named, limit))
+
+
+def add_scalar_mul(a: Tree, scalar: ArrayLike, b: PyTree) -> Tree:
+    """`a + scalar * b`, in the structure and dtypes of `a`.
+
+    Where `a` holds `None` so does the result, whatever `b` holds there.
+
+    Example:
+        ```python
+        model = eqopt.tree.add_scalar_mul(model, -0.1, grads)
+        ```
+    """
+    factor = jnp.asarray(_scalar("add_scalar_mul", "scalar", scalar))
+    params = _Parameters(a)
+    others = params.matching("add_scalar_mul", _without_gaps_of(a, b), _can_hold)
+    complain(
+        "add_scalar_mul cannot add a complex multiple to a real array",
+        (name for name, spec in params.specs.items() if not _can_hold(spec, factor)),
+        "Cast the first tree to a complex dtype.",
+    )
+    return params.write(_added(params.named, factor, others))
+
+
+def vdot(a: PyTree, b: PyTree) -> Inexact[Array, ""]:
+    """The inner product of two trees, in at least float32.
+
+    As in `jnp.vdot`, `a` is conjugated, and the result is complex if any parameter is.
+
+    Example:
+        ```python
+        alignment = eqopt.tree.vdot(model, grads)
+        ```
+    """
+    params = _Parameters(a)
+    return _inner_product(params.named, params.matching("vdot", b, _is_inexact))
+
+
+def random_like(
+    key: PRNGKeyArray, tree: Tree, sampler: Callable[..., Array] = jax.random.normal
+) -> Tree:
+    """`tree` with an independent `sampler(key, shape, dtype)` in place of each parameter.
+
+    Example:
+        ```python
+        direction = eqopt.tree.random_like(jax.random.key(0), model)
+        ```
+    """
+    params = _Parameters(tree)
+    draws = zip(params.specs.items(), jax.random.split(key, len(params.specs)), strict=True)
+    return params.write({name: sampler(key, x.shape, x.dtype) for (name, x), key in draws})
+
+
+def zeros_like(tree: Tree) -> Tree:
+    """`tree` with zeros in place of each parameter.
+
+    Integer and boolean arrays are zeroed too, unless a module holds them: a count in a
+    dict of totals starts again, while a model keeps its masks and indices.
+
+    Example:
+        ```python
+        total = eqopt.tree.zeros_like(grads)
+        ```
+    """
+    params = _Parameters(tree)
+    paths = {spec.path for spec in params.specs.values()}
+    return params.flat.rebuild(
+        {
+            site.path: jnp.zeros_like(leaf, dtype_of(leaf))
+            for site, leaf in params.flat
+            if site.path in paths or (_is_whole(leaf) and not _has_module(site.ancestors))
+        }
+    )
+
+
+def cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
+    """`tree` with its parameters in `dtype`, or as it is for `None`.
+
+    Integer arrays keep their dtype. Under a real `dtype`, complex parameters stay complex,
+    at the nearest width.
+
+    Example:
+        ```python
+        model = eqopt.tree.cast(model, jnp.bfloat16)
+        ```
+    """
+    if dtype is None:
+        return tree
+    params = _Parameters(tree)
+    complex_dtype = _promoted([np.dtype(dtype), np.complex64])
+    return params.write(
+        {
+            name: jnp.asarray(x, complex_dtype if is_complex(dtype_of(x)) else dtype)
+            for name, x in params.named.items()
+        }
+    )
+
+
+def where(condition: ArrayLike, a: Tree, b: Tree) -> Tree:
+    """`a` if the scalar `condition` holds, and `b` otherwise. It may be traced.
+
+    It chooses between all arrays, integers and keys included, so it works on optimizers too.
+    Functions and other leaves that are not numbers come from `a`.
+
+    Example:
+        ```python
+        stepped = eqopt.tree.add_scalar_mul(model, -0.1, grads)
+        model = eqopt.tree.where(loss_fn(stepped, batch) < loss_fn(model, batch), stepped, model)
+        ```
+    """
+    condition = jnp.asarray(_scalar("where", "condition", condition)).astype(bool)
+    first, second = Flat(a), Flat(b)
+    xs, ys = (
+        {site.path: leaf for site, leaf in flat if eqx.is_array_like(leaf)}
+        for flat in (first, second)
+    )
+    shapes = {path: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for path, x in xs.items()}
+    complain("The trees given to where differ", differences(shapes, ys, same_kind), _MEND)
+
+    def choose(x: Any, y: Any) -> Any:
+        if not (is_array(x) or is_array(y)) and x == y:
+            return x  # a module's options must stay Python values
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.where(condition, x, y)
+
+    return first.rebuild({path: choose(x, ys[path]) for path, x in xs.items()})
+
+
+class _Parameters:
+    """The parameters of one tree, by name."""
+
+    def __init__(self, tree: PyTree):
+        self.flat = Flat(tree)
+        self.layout, _ = survey(self.flat, None, None, Storage())
+        self.specs, self.named = self.layout.trainable, self.layout.read(self.flat)
+
+    def matching(self, function: str, other: PyTree, dtypes_fit: DtypeRule) -> Named:
+        """The parameters of `other`, which must have the same places and shapes."""
+        named = self.layout.read(Flat(other))
+        lines = differences(self.specs, named, dtypes_fit)
+        complain(f"The trees given to {function} differ", lines, _MEND)
+        return named
+
+    def write(self, named: Named) -> Any:
+        return self.layout.write(self.flat, named)
+
+
+_global_norm = jax.jit(numerics.global_norm, inline=True)
+
+
+@jax.jit(inline=True)
+def _clipped(named: Named, limit: Scalar) -> Named:
+    widened = {name: x.astype(working_dtype(x.dtype)) for name, x in named.items()}
+    clipped, _ = numerics.with_global_norm_at_most(widened, limit)
+    return {name: x.astype(named[name].dtype) for name, x in clipped.items()}
+
+
+@jax.jit(inline=True)
+def _added(xs: Named, factor: Array, ys: Named) -> Named:
+    def add(x: Array, y: Array) -> Array:
+        dtype = working_dtype(x.dtype)
+        return (x.astype(dtype) + factor.astype(dtype) * y.astype(dtype)).astype(x.dtype)
+
+    return {name: add(x, ys[name]) for name, x in xs.items()}
+
+
+@jax.jit(inline=True)
+def _inner_product(xs: Named, ys: Named) -> Array:
+    dtype = _promoted([np.float32, *(x.dtype for x in (*xs.values(), *ys.values()))])
+    terms = (jnp.sum(jnp.conj(xs[name].astype(dtype)) * ys[name].astype(dtype)) for name in xs)
+    return sum(terms, jnp.zeros((), dtype))
+
+
+def _scalar(function: str, name: str, value: Any) -> Any:
+    if not eqx.is_array_like(value) or np.shape(value) != ():
+        found = f"shape {value.shape}" if is_array(value) else f"a {type(value).__name__}"
+        raise TypeError(f"The {name} of {function} must be a scalar, but found {found}.")
+    return value
+
+
+def _without_gaps_of(template: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with `None` wherever `template` has it."""
+    leaves = jtu.tree_leaves_with_path(template, is_leaf=lambda x: x is None)
+    gaps = {path for path, leaf in leaves if leaf is None}
+
+    def keep(path: tuple, leaf: Any) -> Any:
+        return None if any(path[:depth] in gaps for depth in range(len(path) + 1)) else leaf
+
+    return jtu.tree_map_with_path(keep, tree) if gaps else tree
+
+
+def _promoted(dtypes: Iterable[Any]) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
+def _is_inexact(expected: Any, found: Any) -> bool:
+    return jnp.issubdtype(dtype_of(found), jnp.inexact)
+
+
+def _can_hold(expected: Any, found: Any) -> bool:
+    return is_complex(expected.dtype) or not is_complex(dtype_of(found))
+
+
+def _is_whole(leaf: Any) -> bool:
+    return is_array(leaf) and (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.integer))
+
+
+def _has_module(nodes: Iterable[Any]) -> bool:
+    return any(isinstance(node, eqx.Module) for node in nodes)
