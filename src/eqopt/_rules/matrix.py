@@ -1,0 +1,137 @@
+"""What the rules that treat a weight as a linear map have in common."""
+
+import abc
+import dataclasses
+from dataclasses import KW_ONLY
+from typing import ClassVar, TypeAlias
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact
+
+from .._core.annotations import Scalar, Slots, Tensor
+from .._core.hyper import Hyper, hyper
+from .._core.leaf import Axes, Leaf, Role
+from .._core.moments import average
+from .._core.rule import AbstractRule
+from .._core.selectors import Selector, selector
+
+Matrices: TypeAlias = Inexact[Array, "batch rows cols"]
+Squares: TypeAlias = Inexact[Array, "batch size size"]
+
+PER_MATRIX = (1, 2)
+
+
+def adjoint(x: Matrices) -> Inexact[Array, "batch cols rows"]:
+    return x.conj().mT
+
+
+class AbstractMatrixRule(AbstractRule):
+    """A rule for parameters that hold `(out, in)` matrices, and for no others."""
+
+    learning_rate: Hyper = hyper(at_least=0)
+    _: KW_ONLY
+    weight_decay: Hyper = hyper(0.0, at_least=0)
+    no_decay: Selector | None = selector()
+    outputs_last: bool = eqx.field(static=True, default=False)
+
+    decoupled_decay: ClassVar[bool] = True
+    _batches_leaves: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots: ...
+
+    @abc.abstractmethod
+    def _step_matrices(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]: ...
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+        if leaf.role in (Role.BIAS, Role.NORM) or not leaf.axes.inputs:
+            name = type(self).__name__
+            raise TypeError(
+                f"{name} updates matrices, and this parameter ({leaf.role!r}, shape "
+                f"{param.shape}) is not one. Give the others a rule of their own:\n"
+                f"    Groups(hidden=(Role.MATRIX, {name}({self._usual_rate})), rest=AdamW(3e-4))\n"
+                "Pick arrays that no Equinox layer owns by name, as in '*.kernel'."
+            )
+        return self._init_matrices(param, self._axes(leaf.role, leaf.axes))
+
+    def step_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        if param.size == 0:
+            return param, state
+        leaf = dataclasses.replace(leaf, axes=self._axes(leaf.role, leaf.axes))
+        return self._step_matrices(grad, param, state, leaf)
+
+    _usual_rate: ClassVar[str] = "0.02"
+
+    def _axes(self, role: Role, axes: Axes) -> Axes:
+        if not (self.outputs_last and role is Role.OTHER):
+            return axes
+        *inputs, output = range(len(axes.shape))
+        return Axes(axes.shape, outputs=(output,), inputs=tuple(inputs))
+
+
+class AbstractKroneckerRule(AbstractMatrixRule):
+    """A matrix rule that averages `G G^H` in the slot `left` and `G^H G` in `right`.
+
+    A side longer than `max_precond_dim` has no slots. Any other slot of a side has the
+    side's name as a prefix.
+    """
+
+    _: KW_ONLY
+    precondition_frequency: Hyper = hyper(10, at_least=1, integer=True)
+    max_precond_dim: int = eqx.field(static=True, default=10000)
+
+    _usual_rate: ClassVar[str] = "3e-3"
+
+    def __check_init__(self) -> None:
+        if self.max_precond_dim < 0:
+            raise ValueError(
+                f"{type(self).__name__}'s max_precond_dim must be at least 0, "
+                f"but is {self.max_precond_dim}."
+            )
+
+    def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Slots:
+        """Zero statistics, and the identity in the slot that is computed from them."""
+        batch, rows, cols = axes.matrix_shape
+        slots = {}
+        for side, size in (("left", rows), ("right", cols)):
+            if size <= self.max_precond_dim:
+                slots[side] = jnp.zeros((batch, size, size), param.dtype)
+                slots[f"{side}_{derived}"] = slots[side] + jnp.eye(size, dtype=param.dtype)[None]
+        return slots
+
+    def _is_due(self, leaf: Leaf) -> Array:
+        """Whether to refresh: on the first update, and periodically from there."""
+        return (leaf.count - 1) % self.precondition_frequency == 0
+
+    def _slot_axes(self, slot: str, name: str) -> tuple[int | None, ...] | None:
+        if not slot.startswith(("left", "right")):
+            return None
+        param = self._layout.trainable[name]
+        axes = self._axes(param.role, param.axes)
+        is_stacked = 0 not in axes.outputs + axes.inputs
+        own = axes.outputs if slot.startswith("left") else axes.inputs
+        return 0 if is_stacked else None, own[0], None
+
+
+def factors(grad: Matrices, state: Slots) -> dict[str, Matrices]:
+    """For each side that has a statistic, the `F` whose `F F^H` it averages."""
+    both = {"left": grad, "right": adjoint(grad)}
+    return {side: factor for side, factor in both.items() if side in state}
+
+
+def statistics(grad: Matrices, state: Slots, decay: Scalar) -> Slots:
+    return {
+        side: average(state[side], factor @ adjoint(factor), decay)
+        for side, factor in factors(grad, state).items()
+    }
+
+
+def sandwich(left: Squares | None, x: Matrices, right: Squares | None) -> Matrices:
+    """`left @ x @ right`, where None is the identity."""
+    x = x if left is None else left @ x
+    return x if right is None else x @ right

@@ -1,0 +1,201 @@
+"""Momentum, orthogonalised by Newton-Schulz iteration."""
+
+import math
+import numbers
+from dataclasses import KW_ONLY
+from typing import Any, Literal, TypeAlias
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._core.annotations import Slots, Tensor
+from .._core.hyper import Hyper, OptionalHyper, hyper
+from .._core.leaf import Axes, Leaf
+from .._core.moments import average, momentum_estimate, with_decay, zeros
+from .._core.numerics import abs2, divide, norm, safe_sqrt
+from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, adjoint
+
+_Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
+
+_STANDARD = (3.4445, -4.7750, 2.0315)
+
+# Algorithm 1 of Amsel et al. The last quintic serves for every further step.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+    (1.875, -1.25, 0.375),
+)
+# That algorithm shrinks the input, and each quintic's but the last, by 1% against rounding.
+_POLAR_EXPRESS_MARGINS = (1.01**2, 1.01, 1.01, 1.01, 1.01, 1.01, 1.01, 1.0)
+
+
+def _quintics(coeffs: str | _Quintic, steps: int) -> list[_Quintic]:
+    if not isinstance(coeffs, str):
+        return [coeffs] * steps
+    if coeffs == "standard":
+        return [_STANDARD] * steps
+    table = [
+        (a / margin, b / margin**3, c / margin**5)
+        for (a, b, c), margin in zip(_POLAR_EXPRESS, _POLAR_EXPRESS_MARGINS, strict=True)
+    ]
+    return (table + table[-1:] * steps)[:steps]
+
+
+def _newton_schulz(x: Matrices, quintics: list[_Quintic]) -> Matrices:
+    """Apply each quintic in turn to the singular values, through the smaller Gram matrix."""
+    _, rows, cols = x.shape
+    for a, b, c in quintics:
+        gram = x @ adjoint(x) if rows <= cols else adjoint(x) @ x
+        factor = a * jnp.eye(min(rows, cols), dtype=x.dtype)[None] + b * gram + c * (gram @ gram)
+        x = factor @ x if rows <= cols else x @ factor
+    return x
+
+
+def _as_coeffs(value: Any) -> Any:
+    if isinstance(value, str) and value in ("standard", "polar_express"):
+        return value
+    is_triple = isinstance(value, tuple | list) and len(value) == 3
+    if is_triple and all(isinstance(x, numbers.Real) and math.isfinite(x) for x in value):
+        return tuple(map(float, value))
+    raise ValueError(
+        f"ns_coeffs must be 'standard', 'polar_express' or three finite numbers, not {value!r}."
+    )
+
+
+class AbstractMuon(AbstractMatrixRule):
+    """Muon's hyperparameters and its orthogonalised momentum."""
+
+    _: KW_ONLY
+    beta: Hyper = hyper(0.95, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    consistent_rms: OptionalHyper = hyper(None, at_least=0)
+    nesterov: bool = eqx.field(static=True, default=True)
+    ns_steps: int = eqx.field(static=True, default=5)
+    ns_coeffs: Literal["standard", "polar_express"] | _Quintic = eqx.field(
+        static=True, default="standard", converter=_as_coeffs
+    )
+
+    def __check_init__(self) -> None:
+        if self.ns_steps < 1:
+            raise ValueError(
+                f"{type(self).__name__}'s ns_steps must be at least 1, but is {self.ns_steps}."
+            )
+
+    def _orthogonal(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Matrices, Tensor]:
+        """The orthogonalised momentum, and the new `mu`."""
+        mu = average(state["mu"], grad, self.beta)
+        x = leaf.axes.to_matrices(momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov))
+        x = divide(x, norm(x, PER_MATRIX) + self.eps)
+        return _newton_schulz(x, _quintics(self.ns_coeffs, self.ns_steps)), mu
+
+    def _moved(self, param: Tensor, direction: Matrices, leaf: Leaf) -> Tensor:
+        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf)
+        return param - self.learning_rate * direction
+
+
+class Muon(AbstractMuon):
+    r"""Momentum with its singular values pushed toward 1, for hidden weight matrices.
+
+    $$M \leftarrow \beta M + (1 - \beta) G, \qquad
+    W \leftarrow W - \eta \left( s \, \mathrm{NS}\!\left(
+    \frac{\hat M}{\lVert \hat M \rVert_F + \epsilon} \right) + \lambda W \right)$$
+
+    $\hat M$ is the debiased momentum, a step ahead with `nesterov`. NS repeats
+    $X \leftarrow a X + b (X X^H) X + c (X X^H)^2 X$.
+
+    Outputs and inputs come from the Equinox layer. A convolution kernel is one
+    `(out, in * kernel)` matrix per group, and stacked layers are taken one by one.
+    Biases, norm gains and vectors are a `TypeError`: give them another rule, as below.
+    Embeddings and the output layer usually do better with AdamW too.
+
+    Jordan et al., [Muon: An optimizer for hidden layers in neural
+    networks](https://kellerjordan.github.io/posts/muon/), 2024.
+    Liu et al., [Muon is scalable for LLM training](https://arxiv.org/abs/2502.16982), 2025.
+    Amsel et al., [The Polar Express](https://arxiv.org/abs/2505.16932), 2025.
+
+    Attributes:
+        consistent_rms: With `None`, $s = \sqrt{\max(1, \mathrm{out} / \mathrm{in})}$.
+            With a number $r$, $s = r \sqrt{\max(\mathrm{out}, \mathrm{in})}$, which makes
+            the update's root mean square about $r$. At 0.2, AdamW's rate carries over.
+        ns_steps: The number of Newton-Schulz steps.
+        ns_coeffs: `"standard"`, `"polar_express"`, which changes from step to step and
+            converges to the exact polar factor, or your own `(a, b, c)`.
+        outputs_last: Read arrays that no Equinox layer owns as Flax kernels, whose last
+            axis is the output and all others inputs, instead of as `(..., out, in)`.
+
+    Example:
+        ```python
+        opt = eqopt.Groups(
+            hidden=(eqopt.Role.MATRIX, eqopt.Muon(0.02)), rest=eqopt.AdamW(3e-4)
+        ).init(model)
+        model, opt = opt.step(grads, model)
+        ```
+    """
+
+    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
+        return zeros(param, "mu")
+
+    def _step_matrices(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        orthogonal, mu = self._orthogonal(grad, state, leaf)
+        _, rows, cols = orthogonal.shape
+        if self.consistent_rms is None:
+            scale = math.sqrt(max(1, rows / cols))
+        else:
+            scale = self.consistent_rms * math.sqrt(max(rows, cols))
+        return self._moved(param, scale * orthogonal, leaf), {"mu": mu}
+
+
+class NorMuon(AbstractMuon):
+    r"""Muon with each neuron's update divided by its running root mean square.
+
+    With $O$ the orthogonalised momentum of `Muon`, whose arguments it shares:
+
+    $$v_i \leftarrow \beta_2 v_i + (1 - \beta_2) \operatorname{mean}_j |O_{ij}|^2, \qquad
+    N_{ij} = \frac{O_{ij}}{\sqrt{v_i} + \epsilon}, \qquad
+    W \leftarrow W - \eta \left( s \frac{N}{\lVert N \rVert_F} + \lambda W \right)$$
+
+    Li et al., [NorMuon: Making Muon more efficient and
+    scalable](https://arxiv.org/abs/2510.05491), 2025.
+
+    Attributes:
+        consistent_rms: With `None`, $s$ is the norm of Muon's update, as in the authors'
+            code, so Muon's rate carries over. A number is the update's exact root mean
+            square; the paper has 0.2.
+
+    Example:
+        ```python
+        opt = eqopt.Groups(
+            hidden=(eqopt.Role.MATRIX, eqopt.NorMuon(0.02)), rest=eqopt.AdamW(3e-4)
+        ).init(model)
+        model, opt = opt.step(grads, model)
+        ```
+    """
+
+    _: KW_ONLY
+    b2: Hyper = hyper(0.95, at_least=0, below=1)
+
+    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
+        per_neuron = [1 if axis in axes.inputs else n for axis, n in enumerate(param.shape)]
+        return zeros(param, "mu") | {"nu": jnp.zeros(per_neuron, param.real.dtype)}
+
+    def _step_matrices(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        orthogonal, mu = self._orthogonal(grad, state, leaf)
+        batch, rows, cols = orthogonal.shape
+        squares = jnp.mean(abs2(orthogonal), 2, keepdims=True)
+        nu = average(state["nu"].reshape(batch, rows, 1), squares, self.b2)
+        normalised = divide(orthogonal, safe_sqrt(nu) + self.eps)
+        if self.consistent_rms is None:
+            length = math.sqrt(max(1, rows / cols)) * norm(orthogonal, PER_MATRIX)
+        else:
+            length = self.consistent_rms * math.sqrt(rows * cols)
+        direction = length * divide(normalised, norm(normalised, PER_MATRIX))
+        return self._moved(param, direction, leaf), {"mu": mu, "nu": nu.reshape(state["nu"].shape)}

@@ -1,0 +1,123 @@
+"""Preconditioning by inverse roots of the gradient's row and column statistics."""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._core.annotations import Scalar, Slots, Tensor
+from .._core.hyper import Hyper, hyper
+from .._core.leaf import Axes, Leaf
+from .._core.moments import adam_direction, average, debias, with_decay, zeros
+from .._core.numerics import divide, norm
+from .matrix import (
+    PER_MATRIX,
+    AbstractKroneckerRule,
+    Squares,
+    adjoint,
+    sandwich,
+    statistics,
+)
+
+
+def _inverse_root(statistic: Squares, degree: int, relative_floor: Scalar) -> Squares:
+    """`statistic ** (-1 / degree)`, or the identity for a zero matrix."""
+    values, vectors = jnp.linalg.eigh(statistic)
+    # A floor, unlike a shift, leaves no trace of the rounding noise below it.
+    values = jnp.maximum(values, relative_floor * values[:, -1:])
+    roots = jnp.where(values <= 0, 1, values) ** (-1 / degree)
+    return (vectors * roots[:, None, :]) @ adjoint(vectors)
+
+
+class Shampoo(AbstractKroneckerRule):
+    r"""Momentum, whitened on both sides, at the step length of another method.
+
+    $$L \leftarrow \beta_2 L + (1 - \beta_2) G G^H, \qquad
+    R \leftarrow \beta_2 R + (1 - \beta_2) G^H G, \qquad
+    P = \hat L^{-1/4} \hat M \hat R^{-1/4}$$
+
+    $$W \leftarrow W - \eta \left(
+    \frac{\lVert A \rVert_F}{\lVert P \rVert_F} P + \lambda W \right)$$
+
+    $\hat M$ is Adam's debiased momentum, and $A$ the step that `graft` would take.
+    Derivatives through a step treat the two roots as constants.
+
+    It takes the same parameters as `Muon`, and reads their axes in the same way.
+
+    Gupta et al., [Shampoo: Preconditioned stochastic tensor
+    optimization](https://arxiv.org/abs/1802.09568), 2018. The averages and the grafting
+    follow Shi et al., [A distributed data-parallel PyTorch implementation of the
+    Distributed Shampoo optimizer](https://arxiv.org/abs/2309.06497), 2023.
+
+    Attributes:
+        eps: Adam's, for the graft.
+        matrix_eps: Eigenvalues are raised to at least this fraction of the largest.
+        graft: Whose step length to take: `"adam"`, so that Adam's rate carries over,
+            `"sgd"`, for which $A = \hat M$, or `None`, for which $A = P$.
+        precondition_frequency: The number of updates from one refresh of the roots to
+            the next. Those between run no factorisation, unless the optimizer is vmapped.
+        max_precond_dim: A longer side is left out, and the other takes the power
+            $-1/2$. With both left out, the step is $A$. A side of length $n$ holds
+            $2 n^2$ numbers.
+        outputs_last: As for `Muon`.
+
+    Example:
+        ```python
+        opt = eqopt.Groups(
+            hidden=(eqopt.Role.MATRIX, eqopt.Shampoo(3e-3)), rest=eqopt.AdamW(3e-3)
+        ).init(model)
+        model, opt = opt.step(grads, model)
+        ```
+    """
+
+    _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    matrix_eps: Hyper = hyper(1e-6, above=0, at_most=1)
+    graft: Literal["adam", "sgd"] | None = eqx.field(static=True, default="adam")
+
+    exact_slots: ClassVar[tuple[str, ...]] = ("left", "right", "left_root", "right_root")
+
+    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
+        moments = zeros(param, "mu", real=("nu",) if self.graft == "adam" else ())
+        return moments | self._init_sides(param, axes, "root")
+
+    @jax.default_matmul_precision("highest")
+    def _step_matrices(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        direction, moments = self._graft_direction(grad, state, leaf)
+        state = state | moments
+        if sides := statistics(leaf.axes.to_matrices(grad), state, self.b2):
+            state |= sides | lax.cond(
+                self._is_due(leaf),
+                lambda: self._roots(sides, leaf),
+                lambda: {f"{side}_root": state[f"{side}_root"] for side in sides},
+            )
+            momentum = leaf.axes.to_matrices(debias(self.b1, leaf.count) * state["mu"])
+            whitened = sandwich(state.get("left_root"), momentum, state.get("right_root"))
+            if self.graft is not None:
+                length = norm(leaf.axes.to_matrices(direction), PER_MATRIX)
+                whitened = length * divide(whitened, norm(whitened, PER_MATRIX))
+            direction = leaf.axes.from_matrices(whitened)
+        direction = with_decay(direction, param, self.weight_decay, leaf)
+        return param - self.learning_rate * direction, state
+
+    def _graft_direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+        if self.graft == "adam":
+            return adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps)
+        mu = average(state["mu"], grad, self.b1)
+        return debias(self.b1, leaf.count) * mu, {"mu": mu}
+
+    def _roots(self, sides: Slots, leaf: Leaf) -> Slots:
+        sides, scale, floor = lax.stop_gradient(
+            (sides, debias(self.b2, leaf.count), self.matrix_eps)
+        )
+        return {
+            f"{side}_root": _inverse_root(scale * statistic, 2 * len(sides), floor)
+            for side, statistic in sides.items()
+        }
