@@ -1,0 +1,1 @@
+"""Line searches, and what the optimizers that use them have in common."""

@@ -1,0 +1,161 @@
+"""What a line search keeps from its last step: a report, and the value and gradient."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, PyTree
+
+from .._core import checks
+from .._core.annotations import Count, Named, Scalar, Slots, checked
+from .._core.arrays import is_traced, widest_real_dtype
+from .._core.leaf import Leaf
+from .._core.numerics import all_finite
+from .._core.objective import widened
+from .._core.optimizer import AbstractOptimizer
+from .._core.part import Part, Trait, tracked
+from .._core.paths import Flat
+from .._core.weights import conjugate, nearest_params
+from .line import Outcome
+
+
+class AbstractSearch(AbstractOptimizer):
+    """An optimizer that ends its step with a line search."""
+
+    _search_failed: Bool[Array, ""] = tracked(False)
+    _search_trials: Count = tracked(0)
+    _step_size: Scalar = tracked(None)
+    # `init` cannot know the dtype of the loss, so the value is held as wide as JAX allows.
+    _value: Scalar = tracked(None)
+    _value_bits: Count = tracked(0)  # its true width, or 0 while no pair is stored
+
+    def _stores_grad(self) -> bool:
+        return True
+
+    def _traits(self) -> Trait:
+        return Trait.NEEDS_LOSS | Trait.SEARCHES
+
+    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
+        return {"grad": jnp.zeros_like(param)} if self._stores_grad() else {}
+
+    def _start(self, params: Named) -> Self:
+        dtype = widest_real_dtype(x.dtype for x in params.values())
+        return self._with(_step_size=jnp.zeros((), dtype), _value=jnp.zeros((), float))
+
+    def _own_metrics(self, count: Count) -> dict[str, Array]:
+        return super()._own_metrics(count) | {
+            "search_failed": self._search_failed,
+            "search_trials": self._search_trials,
+            "step_size": self._step_size,
+        }
+
+    def _carried(self, donor: Any, names: Collection[str]) -> Self:
+        scalars = {f: getattr(donor, f).astype(getattr(self, f).dtype) for f in self._scalars()}
+        is_complete = set(names) == set(self._layout.trainable)
+        if not is_complete or donor._layout.params != self._layout.params:
+            scalars["_value_bits"] = self._value_bits
+        return self._with(**scalars)
+
+    def _after(self, outcome: Outcome, loss_dtype: Any) -> Self:
+        search = self._with(
+            _search_failed=~outcome.found,
+            _search_trials=outcome.trials,
+            _step_size=outcome.step.astype(self._step_size.dtype),
+        )
+        if not self._stores_grad():
+            return search
+        # A stored NaN would be handed back for ever, even once the data are mended.
+        usable = all_finite([outcome.value, *outcome.grads.values()])
+        old = self._slot("grad")
+        return search._with(
+            _value=jnp.where(usable, outcome.value.astype(self._value.dtype), self._value),
+            _value_bits=jnp.where(usable, jnp.int32(jnp.finfo(loss_dtype).bits), 0),
+        )._with_slots(grad={n: jnp.where(usable, g, old[n]) for n, g in outcome.grads.items()})
+
+
+@checked
+def value_and_grad_from_state(fn: Callable[..., Any]) -> Callable[..., tuple[Scalar, PyTree]]:
+    """Like `eqx.filter_value_and_grad`, but reuse what the last line search found.
+
+    `LBFGS` and `Backtracking(..., store_grad=True)` end each step with the loss and its
+    gradient at the new parameters. Handing them to the next `descend` saves one
+    evaluation a step. That is right only while the loss, its data and the model stay as
+    they were, which is why `descend` never does it by itself.
+
+    Args:
+        fn: The loss, which returns a real scalar.
+
+    Returns:
+        A function `(params, *args, state, **kwargs) -> (value, grads)`, where `state` is
+        the optimizer or a tree that holds it. It runs `fn(params, *args, **kwargs)` only
+        if no pair is stored yet. The gradient of a frozen parameter is `None`, and the
+        value is at least float32. It raises a `KeyError` if `state` holds several line
+        searches, and otherwise a `ValueError` if none stores a pair that can be used.
+
+    Example:
+        ```python
+        opt = eqopt.Backtracking(eqopt.SGD(1.0), store_grad=True).init(model)
+        value_and_grad = eqopt.value_and_grad_from_state(loss_fn)
+        for _ in range(3):
+            pair = value_and_grad(model, batch, state=opt)
+            model, opt, loss = opt.descend(loss_fn, model, batch, value_and_grad=pair)
+        ```
+    """
+
+    def value_and_grad(
+        params: PyTree, /, *args: Any, state: PyTree, **kwargs: Any
+    ) -> tuple[Scalar, PyTree]:
+        search, model = _storing_search(state), Flat(params)
+        layout = checks.layout_of(search)
+        named = layout.read(model)
+        checks.check_params(search, named)
+
+        def evaluate() -> tuple[Scalar, Named]:
+            value, grads = jax.value_and_grad(
+                lambda trainable: fn(layout.write(model, trainable), *args, **kwargs)
+            )(layout.pick(named))
+            return widened(value), grads
+
+        value, grads = _stored_or(evaluate, search)
+        blank = dict.fromkeys(model.structure.positions)
+        return value, model.rebuild(blank | {layout.trainable[n].path: g for n, g in grads.items()})
+
+    return value_and_grad
+
+
+def _stored_or(
+    evaluate: Callable[[], tuple[Scalar, Named]], search: AbstractSearch
+) -> tuple[Scalar, Named]:
+    def recall(dtype: Any) -> tuple[Scalar, Named]:
+        grads = {name: conjugate(grad) for name, grad in search._slot("grad").items()}
+        return search._value.astype(dtype), nearest_params(search._layout, grads)
+
+    if not is_traced(bits := search._value_bits):
+        return recall(f"float{bits}") if bits else evaluate()
+    # Learning the dtype of the loss and branching share one trace.
+    evaluate = jax.jit(evaluate)
+    dtype = evaluate.eval_shape()[0].dtype
+    return lax.cond(bits > 0, lambda: recall(dtype), evaluate)
+
+
+def _storing_search(state: PyTree) -> AbstractSearch:
+    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Part))
+    found = [(x, s) for x in leaves if isinstance(x, Part) for s in x._having(Trait.SEARCHES)]
+    if len(found) > 1:
+        names = ", ".join(type(search).__name__ for _, search in found)
+        raise KeyError(f"state holds several line searches ({names}). Pass only one of them.")
+    if not found or not found[0][1]._stores_grad():
+        raise ValueError(
+            "No part of state stores a value and a gradient. "
+            "Use LBFGS, or Backtracking(..., store_grad=True)."
+        )
+    outermost, search = found[0]
+    for part in outermost._having(Trait.MOVES_WEIGHTS):
+        if part._having(Trait.SEARCHES):
+            raise ValueError(
+                f"{type(part).__name__} moves the weights after {type(search).__name__} has "
+                "stored their value and gradient. Call descend without value_and_grad."
+            )
+    return search

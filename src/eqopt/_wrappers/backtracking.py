@@ -1,0 +1,157 @@
+"""An Armijo line search along another optimizer's step."""
+
+from dataclasses import KW_ONLY
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from .._core.annotations import Flag, Named, Scalar
+from .._core.control import select
+from .._core.hyper import Hyper, hyper
+from .._core.numerics import all_finite, dot
+from .._core.objective import Context
+from .._core.part import Trait, tracked
+from .._core.wrapper import AbstractWrapper, refuse
+from .._search import line
+from .._search.armijo import Ladder, armijo_search
+from .._search.stored import AbstractSearch
+
+
+class Backtracking(AbstractSearch, AbstractWrapper):
+    r"""Shorten the inner optimizer's step until the loss falls enough.
+
+    With $d$ the step that `inner` proposes, it takes the first $\alpha$ among
+    $\alpha_0, \rho \alpha_0, \rho^2 \alpha_0, \dots$ for which
+
+    $$f(\theta + \alpha d) \le f(\theta) + c \min(0, \alpha \nabla f(\theta)^\top d)$$
+
+    and the loss is finite. So the loss never rises. It steps through `descend` only.
+
+    If no trial passes, the parameters come back bit for bit. The state and the count of
+    `inner` still advance, unless the gradient is not finite, so that momentum can turn
+    round. Each failure in a row squares $\rho$, which soon reaches even a step that is
+    many orders of magnitude shorter. Constraints of `inner` hold at every trial, so start
+    from parameters that meet them.
+
+    `metrics()` adds `search_failed`, `search_trials` and `step_size` ($\alpha$, or 0 after
+    a failure), all of the last step.
+
+    Armijo, [Minimization of functions having Lipschitz continuous first partial
+    derivatives](https://doi.org/10.2140/pjm.1966.16.1), 1966. Vaswani et al., [Painless
+    Stochastic Gradient](https://arxiv.org/abs/1905.09997), 2019, for the choice of
+    $\alpha_0$.
+
+    Attributes:
+        inner: The optimizer that proposes the step.
+        max_steps: How often one search may shorten the step.
+        store_grad: Keep the loss and its gradient at the new parameters, for
+            `value_and_grad_from_state`.
+        slope_rtol: $c$, the part of the decrease foreseen by the slope that must come true.
+        decrease_factor: $\rho$.
+        increase_factor: $\alpha_0$ is the last accepted $\alpha$ times this.
+        max_learning_rate: The largest $\alpha_0$. At 1, no step is longer than that of `inner`.
+
+    Example:
+        ```python
+        opt = eqopt.Backtracking(eqopt.SGD(1.0)).init(model)
+        model, opt, loss = opt.descend(loss_fn, model, batch)
+        assert loss_fn(model, batch) <= loss
+        ```
+    """
+
+    max_steps: Hyper = hyper(15, at_least=1, integer=True)
+    store_grad: bool = eqx.field(static=True, default=False)
+    _: KW_ONLY
+    slope_rtol: Hyper = hyper(1e-4, at_least=0, below=1)
+    decrease_factor: Hyper = hyper(0.8, above=0, below=1)
+    increase_factor: Hyper = hyper(1.5, at_least=1, at_most=float("inf"))
+    max_learning_rate: Hyper = hyper(1.0, above=0)
+
+    _last_accepted: Scalar = tracked(None)
+    _stride: Scalar = tracked(None)  # the power of `decrease_factor` between two trials
+
+    def __check_init__(self) -> None:
+        refuse(
+            self,
+            Trait.ACCUMULATES,
+            "its step comes from several batches, and the search would judge it on one",
+            "Sum the batches within the loss instead.",
+        )
+        refuse(
+            self,
+            Trait.OWNS_WEIGHTS,
+            "it keeps weights of its own, which a shortened step would leave behind",
+            "Search along the step of another rule.",
+        )
+        refuse(
+            self,
+            Trait.AVERAGES | Trait.KEEPS_WEIGHTS,
+            "it keeps weights of its own, which a shortened step would leave behind",
+        )
+
+    def _stores_grad(self) -> bool:
+        return self.store_grad
+
+    def _start(self, params: Named) -> Self:
+        search = super()._start(params)
+        one = search._step_size + 1
+        return search._with(_last_accepted=one, _stride=one.copy())
+
+    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
+        assert context.start is not None
+        now, layout = self._at(self.count), self._layout
+        proposal, inner, proposed = self.inner._apply(grads, params, context)
+        direction = line.difference(proposal, params)
+        start = line.traced_once(context.start, params, direction)
+        is_sound, is_still, descends = _inspect(grads, start.grads, direction)
+
+        def point_at(step: Scalar) -> Named:
+            return line.kept(layout, inner._feasible(line.along(params, step, direction)))
+
+        outcome, has_room = armijo_search(
+            start,
+            params,
+            point_at,
+            now._ladder(),
+            now.slope_rtol,
+            wanted=is_sound & proposed & ~is_still,
+            with_grads=self.store_grad,
+        )
+        search = now._prepared_for_next(outcome, has_room, descends)
+        params = select(outcome.found, point_at(outcome.step), params)
+        outcome = line.differentiable(outcome, start.objective, params)
+        # A step of zero leaves nothing to search for, which is no failure.
+        outcome = outcome._replace(found=outcome.found | (is_sound & proposed & is_still))
+        if not inner._having(Trait.GUARDS):  # a guard must get to count what it refused
+            inner = select(is_sound, inner, self.inner)
+        search = self._with(inner=inner, **search)._after(outcome, start.value.dtype)
+        return params, search, outcome.found
+
+    def _ladder(self) -> Ladder:
+        grow, shrink, largest = (
+            x.astype(self._stride.dtype)
+            for x in (self.increase_factor, self.decrease_factor, self.max_learning_rate)
+        )
+        first = jnp.minimum(grow * self._last_accepted, largest)
+        return Ladder(first, shrink**self._stride, self.max_steps)
+
+    def _prepared_for_next(
+        self, outcome: line.Outcome, has_room: Array, descends: Array
+    ) -> dict[str, Scalar]:
+        """Reach further if every trial was too long, and start over if one was too short."""
+        dtype = self._stride.dtype
+        last = jnp.where(has_room, self._last_accepted, self.max_learning_rate.astype(dtype))
+        stride = jnp.where(descends & (outcome.trials > 0), 2 * self._stride, self._stride)
+        return {
+            "_last_accepted": jnp.where(outcome.found, outcome.step.astype(dtype), last),
+            "_stride": jnp.where(outcome.found | ~has_room, 1, stride),
+        }
+
+
+@jax.jit
+def _inspect(grads: Named, true_grads: Named, direction: Named) -> tuple[Bool[Array, ""], ...]:
+    is_sound = all_finite([*grads.values(), *true_grads.values()])
+    return is_sound, ~line.any_nonzero(direction), dot(true_grads, direction) < 0
