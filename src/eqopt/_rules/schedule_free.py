@@ -1,0 +1,139 @@
+"""Rules that average their iterates instead of decaying their rate."""
+
+import abc
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.annotations import Count, Scalar, Slots, Tensor
+from .._core.hyper import Hyper, OptionalHyper, hyper
+from .._core.leaf import Leaf
+from .._core.moments import average, debias, with_decay, zeros
+from .._core.numerics import (
+    abs2,
+    divide,
+    increment,
+    safe_sqrt,
+)
+from .._core.rule import AbstractRule
+from .._core.selectors import Selector, selector
+
+
+class AbstractScheduleFree(AbstractRule):
+    """The three sequences of a schedule-free method, around any direction.
+
+    The model holds y and the state z, from which the average x follows.
+    """
+
+    learning_rate: Hyper = hyper(at_least=0)
+    _: KW_ONLY
+    warmup_steps: OptionalHyper = hyper(None, at_least=0, integer=True)
+    b1: Hyper = hyper(0.9, above=0, at_most=1)
+    weight_decay: Hyper = hyper(0.0, at_least=0)
+    no_decay: Selector | None = selector()
+    weight_lr_power: Hyper = hyper(2.0, at_least=0)
+
+    exact_slots: ClassVar[tuple[str, ...]] = ("z",)
+
+    @abc.abstractmethod
+    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+        """The step of z before rate and decay, and the slots that it needs."""
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+        # x follows from the b1 that made y, which a schedule or replace may since have changed.
+        return {"z": param, "b1": self.b1} | zeros(self.b1, "max_lr", "weight_sum")
+
+    def step_leaf(
+        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
+    ) -> tuple[Tensor, Slots]:
+        rate = self._warmed_up(self.learning_rate, leaf.count)
+        max_lr = jnp.maximum(state["max_lr"], rate)
+        weight = max_lr**self.weight_lr_power
+        weight_sum = state["weight_sum"] + weight
+
+        direction, moments = self._direction(grad, state, leaf)
+        z = state["z"] - rate * with_decay(direction, param, self.weight_decay, leaf)
+        x = self.eval_leaf(param, state, leaf)
+        x += divide(weight, weight_sum) * (z - x)
+        y = x + (1 - self.b1) * (z - x)
+        return y, moments | {"z": z, "b1": self.b1, "max_lr": max_lr, "weight_sum": weight_sum}
+
+    def eval_leaf(self, param: Tensor, state: Slots, leaf: Leaf) -> Tensor:
+        return param + (1 / state["b1"] - 1) * (param - state["z"])
+
+    def _warmed_up(self, rate: Scalar, count: Count) -> Scalar:
+        if self.warmup_steps is None:
+            return rate
+        share = divide(count.astype(rate.dtype), self.warmup_steps.astype(rate.dtype), otherwise=1)
+        return rate * jnp.minimum(share, 1)
+
+    def _own_metrics(self, count: Count) -> dict[str, Array]:
+        rule = self._at(count)
+        return {"learning_rate": rule._warmed_up(rule.learning_rate, increment(count))}
+
+
+class ScheduleFreeSGD(AbstractScheduleFree):
+    r"""SGD that needs no decay of its rate, and so no end fixed in advance.
+
+    $$z \leftarrow z - \eta_t (g + \lambda y), \qquad
+    x \leftarrow x + \frac{w_t}{\sum_{i \le t} w_i} (z - x), \qquad
+    y \leftarrow \beta_1 x + (1 - \beta_1) z$$
+
+    The model holds $y$, where gradients are taken. **Evaluate and export
+    `opt.eval_params(model)`**, which is $x$.
+
+    Defazio et al., [The road less scheduled](https://arxiv.org/abs/2405.15682), 2024.
+
+    Attributes:
+        warmup_steps: Update $t$, counted from 1, has the rate
+            $\eta_t = \eta \min(1, t / \text{warmup\_steps})$, as in the paper. optax
+            steps $z$ with $\eta_{t-1}$ instead.
+        weight_lr_power: $w_t$ is the largest rate so far, to this power.
+        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+
+    Example:
+        ```python
+        opt = eqopt.ScheduleFreeSGD(0.5, warmup_steps=100).init(model)
+        model, opt = opt.step(grads, model)
+        loss = loss_fn(opt.eval_params(model), batch)
+        ```
+    """
+
+    learning_rate: Hyper = hyper(1.0, at_least=0)
+
+    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+        return grad, {}
+
+
+class ScheduleFreeAdamW(AbstractScheduleFree):
+    r"""AdamW that needs no decay of its rate, and so no end fixed in advance.
+
+    $$v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2, \qquad z \leftarrow z - \eta_t \left(
+    \frac{g}{\sqrt{\hat v} + \epsilon} + \lambda y \right)$$
+
+    $x$, $y$ and the other arguments are those of `ScheduleFreeSGD`. The model holds $y$:
+    **evaluate and export `opt.eval_params(model)`**.
+
+    Defazio et al., [The road less scheduled](https://arxiv.org/abs/2405.15682), 2024.
+
+    Example:
+        ```python
+        opt = eqopt.ScheduleFreeAdamW(2.5e-3, warmup_steps=100).init(model)
+        model, opt = opt.step(grads, model)
+        loss = loss_fn(opt.eval_params(model), batch)
+        ```
+    """
+
+    learning_rate: Hyper = hyper(0.0025, at_least=0)
+    _: KW_ONLY
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+        return super().init_leaf(param, leaf) | zeros(param, real=("nu",))
+
+    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+        nu = average(state["nu"], abs2(grad), self.b2)
+        return grad / (safe_sqrt(debias(self.b2, leaf.count) * nu) + self.eps), {"nu": nu}
