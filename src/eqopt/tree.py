@@ -178,10 +178,10 @@ def where(condition: ArrayLike, a: Tree, b: Tree) -> Tree:
     condition = jnp.asarray(_scalar("where", "condition", condition)).astype(bool)
     first, second = Flat(a), Flat(b)
     xs, ys = (
-        {site.path: leaf for site, leaf in flat if eqx.is_array_like(leaf)}
+        {site.name: leaf for site, leaf in flat if eqx.is_array_like(leaf)}
         for flat in (first, second)
     )
-    shapes = {path: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for path, x in xs.items()}
+    shapes = {name: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for name, x in xs.items()}
     complain("The trees given to where differ", differences(shapes, ys, same_kind), _MEND)
 
     def choose(x: Any, y: Any) -> Any:
@@ -190,7 +190,7 @@ def where(condition: ArrayLike, a: Tree, b: Tree) -> Tree:
         with jax.numpy_dtype_promotion("standard"):
             return jnp.where(condition, x, y)
 
-    return first.rebuild({path: choose(x, ys[path]) for path, x in xs.items()})
+    return first.rebuild({s.path: choose(x, ys[s.name]) for s, x in first if s.name in xs})
 
 
 class _Parameters:

@@ -55,7 +55,7 @@ class Trace(AbstractTransform):
         ```
     """
 
-    decay: Hyper = hyper(at_least=0, at_most=1)
+    decay: Hyper = hyper(at_least=0, below=1)
     nesterov: bool = eqx.field(static=True, default=False)
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
