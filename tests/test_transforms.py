@@ -15,7 +15,6 @@ from .support import (
     assert_same_bits,
     default_promotion,
     gradient_like,
-    mlp,
     optax_trajectory,
     random_problem,
     trajectory,
@@ -235,14 +234,23 @@ def test_the_global_norm_is_reported_and_leaves_frozen_parameters_out():
     assert opt.metrics()["grad_norm"] == 5
 
 
+def filled(make):
+    """`make()` with weights from NumPy, which needs no compiling."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda x: rng.uniform(-0.5, 0.5, x.shape).astype(x.dtype), jax.eval_shape(make)
+    )
+
+
 def layers():
     """A convolution, and three linear layers stacked by vmap."""
-    stack = eqx.filter_vmap(lambda key: eqx.nn.Linear(4, 2, key=key))(jax.random.split(KEY, 3))
-    return eqx.nn.Conv2d(2, 3, 2, key=KEY), stack
+    stack = eqx.filter_vmap(lambda key: eqx.nn.Linear(4, 2, key=key))
+    conv = filled(lambda: eqx.nn.Conv2d(2, 3, 2, key=KEY))
+    return conv, filled(lambda: stack(jax.random.split(KEY, 3)))
 
 
 def test_centralize_reads_axes_from_the_layer():
-    spared = eqx.nn.LayerNorm((2, 3)), eqx.nn.Linear(1, 3, key=KEY)
+    spared = filled(lambda: (eqx.nn.LayerNorm((2, 3)), eqx.nn.Linear(1, 3, key=KEY)))
     conv, stack = layers()
     new_conv, new_stack, new_spared = once(eqopt.Centralize(), (conv, stack, spared))
     assert_close(new_conv.weight, conv.weight - conv.weight.mean((1, 2, 3), keepdims=True), 1e-7)
@@ -264,11 +272,11 @@ def test_adaptive_clip_lets_zero_weights_move():
     assert_close(found, np.array([0.03, 0.04]), 1e-8)
 
 
-def test_an_unfiltered_model_passes_through():
-    model = mlp()
-    new = once(eqopt.AddDecayedWeights(2, no_decay=eqopt.Role.BIAS), gradient_like(model), model)
-    assert_close(new.layers[0].weight, 1 + 2 * model.layers[0].weight, 2e-7)
-    np.testing.assert_array_equal(new.layers[0].bias, 1)
+def test_decay_spares_a_role():
+    conv, _ = layers()
+    new = once(eqopt.AddDecayedWeights(2, no_decay=eqopt.Role.BIAS), gradient_like(conv), conv)
+    assert_close(new.weight, 1 + 2 * conv.weight, 2e-7)
+    np.testing.assert_array_equal(new.bias, 1)
 
 
 class TestAddNoise:

@@ -23,7 +23,7 @@ class Model(eqx.Module):
 
 @pytest.fixture(scope="module")
 def model():
-    return Model(mlp(), jnp.arange(3), KEY)
+    return Model(mlp(depth=0), jnp.arange(3), KEY)
 
 
 def floats(x):
@@ -52,7 +52,7 @@ def test_only_parameters_change(model, function):
 
 
 def test_agrees_with_optax_and_jax(model):
-    a, b = floats(model), floats(Model(mlp(seed=1), jnp.arange(3), KEY))
+    a, b = floats(model), floats(Model(mlp(depth=0, seed=1), jnp.arange(3), KEY))
     with default_promotion():
         norm, product = examples.l2_norm(a), optax.tree.vdot(a, b)
         clipped, added = examples.clip_grads(a, 0.5), optax.tree.add_scale(a, -0.3, b)
@@ -158,6 +158,13 @@ def test_random_like_draws_each_leaf_by_itself():
     assert np.abs(np.cov(parts) - np.eye(5)).max() < 5 * (2 / 1000) ** 0.5
     signs = tree.random_like(KEY, like[0], sampler=jax.random.rademacher)
     assert set(signs.tolist()) == {-1, 1}
+
+
+def test_random_like_keeps_the_sharding():
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.ones(4, np.float32), jax.P("x"))
+        assert tree.random_like(jax.random.key(0), x).sharding == x.sharding
 
 
 def test_zeros_like_resets_counts_outside_modules():

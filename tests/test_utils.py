@@ -43,7 +43,7 @@ class TestScaleGradient:
         def loss(model, scale):
             return utils.scale_gradient(model, scale)(jnp.ones(3, jnp.bfloat16)).sum()
 
-        model, grad = mlp(dtype=jnp.bfloat16), eqx.filter_jit(eqx.filter_grad(loss))
+        model, grad = mlp(depth=0, dtype=jnp.bfloat16), eqx.filter_jit(eqx.filter_grad(loss))
         doubled = jax.tree.map(lambda x: 2 * x, grad(model, jnp.float32(1)))
         assert_same_bits(grad(model, jnp.float32(2)), doubled)
 

@@ -114,8 +114,13 @@ def random_like(
         ```
     """
     params = _Parameters(tree)
-    draws = zip(params.specs.items(), jax.random.split(key, len(params.specs)), strict=True)
-    return params.write({name: sampler(key, x.shape, x.dtype) for (name, x), key in draws})
+    keys = dict(zip(params.named, jax.random.split(key, len(params.named)), strict=True))
+
+    def draw(key: PRNGKeyArray, leaf: Any) -> Array:
+        zeros = jnp.zeros_like(leaf, dtype_of(leaf))  # lends the sample its sharding
+        return zeros + sampler(key, zeros.shape, zeros.dtype)
+
+    return params.write({name: draw(keys[name], x) for name, x in params.named.items()})
 
 
 def zeros_like(tree: Tree) -> Tree:
