@@ -2,11 +2,14 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Inexact
 
 from .._core.annotations import Scalar, Slots, Tensor
@@ -18,12 +21,22 @@ from .._core.selectors import Selector, selector
 
 Matrices: TypeAlias = Inexact[Array, "batch rows cols"]
 Squares: TypeAlias = Inexact[Array, "batch size size"]
+Square: TypeAlias = Inexact[Array, "size size"]
 
 PER_MATRIX = (1, 2)
 
 
-def adjoint(x: Matrices) -> Inexact[Array, "batch cols rows"]:
+def adjoint(x: Inexact[Array, "*batch rows cols"]) -> Inexact[Array, "*batch cols rows"]:
     return x.conj().mT
+
+
+def one_by_one(factorise: Callable[..., Any]) -> Callable[..., Any]:
+    """Map a function of single matrices over a batch, in a loop even under `vmap`.
+
+    On CPU, a batched factorisation blocks one of XLA's threads while it waits for the
+    others. As many at once as there are cores wait for ever (seen with jaxlib 0.10.2).
+    """
+    return jax.vmap(sequential_vmap(factorise))
 
 
 class AbstractMatrixRule(AbstractRule):
@@ -37,6 +50,7 @@ class AbstractMatrixRule(AbstractRule):
 
     decoupled_decay: ClassVar[bool] = True
     _batches_leaves: ClassVar[bool] = True
+    _usual_rate: ClassVar[str] = "0.02"
 
     @abc.abstractmethod
     def _init_matrices(self, param: Tensor, axes: Axes) -> Slots: ...
@@ -64,8 +78,6 @@ class AbstractMatrixRule(AbstractRule):
             return param, state
         leaf = dataclasses.replace(leaf, axes=self._axes(leaf.role, leaf.axes))
         return self._step_matrices(grad, param, state, leaf)
-
-    _usual_rate: ClassVar[str] = "0.02"
 
     def _axes(self, role: Role, axes: Axes) -> Axes:
         if not (self.outputs_last and role is Role.OTHER):

@@ -16,20 +16,22 @@ from .._core.numerics import divide, norm
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
-    Squares,
+    Square,
     adjoint,
+    one_by_one,
     sandwich,
     statistics,
 )
 
 
-def _inverse_root(statistic: Squares, degree: int, relative_floor: Scalar) -> Squares:
-    """`statistic ** (-1 / degree)`, or the identity for a zero matrix."""
+@one_by_one
+def _power(statistic: Square, exponent: Scalar, relative_floor: Scalar) -> Square:
+    """A power of a positive semidefinite matrix, or the identity for a zero one."""
     values, vectors = jnp.linalg.eigh(statistic)
     # A floor, unlike a shift, leaves no trace of the rounding noise below it.
-    values = jnp.maximum(values, relative_floor * values[:, -1:])
-    roots = jnp.where(values <= 0, 1, values) ** (-1 / degree)
-    return (vectors * roots[:, None, :]) @ adjoint(vectors)
+    values = jnp.maximum(values, relative_floor * values[-1])
+    powers = jnp.where(values <= 0, 1, values) ** exponent
+    return (vectors * powers[None]) @ adjoint(vectors)
 
 
 class Shampoo(AbstractKroneckerRule):
@@ -114,10 +116,11 @@ class Shampoo(AbstractKroneckerRule):
         return debias(self.b1, leaf.count) * mu, {"mu": mu}
 
     def _roots(self, sides: Slots, leaf: Leaf) -> Slots:
-        sides, scale, floor = lax.stop_gradient(
-            (sides, debias(self.b2, leaf.count), self.matrix_eps)
-        )
+        batch, _, _ = leaf.axes.matrix_shape
+        floor = jnp.full(batch, self.matrix_eps)
+        exponent = jnp.full_like(floor, -0.5 / len(sides))
+        scale = debias(self.b2, leaf.count)
         return {
-            f"{side}_root": _inverse_root(scale * statistic, 2 * len(sides), floor)
+            f"{side}_root": _power(*lax.stop_gradient((scale * statistic, exponent, floor)))
             for side, statistic in sides.items()
         }

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Inexact, Int
 
 from .._core.annotations import Slots, Tensor
 from .._core.hyper import Hyper, OptionalHyper, hyper
@@ -17,9 +17,10 @@ from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
     Matrices,
-    Squares,
+    Square,
     adjoint,
     factors,
+    one_by_one,
     sandwich,
     statistics,
 )
@@ -29,34 +30,37 @@ from .matrix import (
 # definite in its place. Otherwise results would change with the device and the sharding.
 
 
-def _first_basis(factor: Matrices) -> Squares:
+@one_by_one
+def _first_basis(factor: Inexact[Array, "size other"]) -> Square:
     """The eigenvectors of `F F^H`, largest first, with a definite basis of its null space."""
-    _, size, other = factor.shape
+    size, other = factor.shape
     # The SVD resolves small eigenvalues that forming the product would round away.
     # LAPACK's can loop for ever on an infinity, so it never sees one.
-    finite = jnp.all(jnp.isfinite(factor), PER_MATRIX, keepdims=True)
+    finite = jnp.all(jnp.isfinite(factor))
     basis, values, _ = jnp.linalg.svd(jnp.where(finite, factor, 0), full_matrices=size > other)
-    values = jnp.pad(values, ((0, 0), (0, size - values.shape[1])))
-    is_null = values <= _epsilon(factor) ** 0.5 * values[:, :1]
+    is_null = jnp.pad(values, (0, size - len(values))) <= _epsilon(factor) ** 0.5 * values[0]
     # Within the null space, diagonalise a fixed ramp. The other columns are entered
     # below the ramp's range, so they come back unmixed and in order.
-    ramp = jnp.linspace(0, 1, size, dtype=values.dtype)[None]
-    null = jnp.where(is_null[:, None, :], basis, 0)
-    others = jnp.where(is_null, 0, ramp - 2)[:, None, :] * jnp.eye(size, dtype=ramp.dtype)[None]
-    _, rotation = jnp.linalg.eigh(adjoint(null) @ (ramp[:, :, None] * null) + others)
+    ramp = jnp.linspace(0, 1, size, dtype=values.dtype)
+    null = jnp.where(is_null[None], basis, 0)
+    others = jnp.diag(jnp.where(is_null, 0, ramp - 2))
+    _, rotation = jnp.linalg.eigh(adjoint(null) @ (ramp[:, None] * null) + others)
     return jnp.where(finite, basis @ rotation, jnp.nan)
 
 
-def _next_basis(statistic: Squares, basis: Squares) -> tuple[Squares, Int[Array, "batch size"]]:
+@one_by_one
+def _next_basis(statistic: Square, basis: Square) -> tuple[Square, Int[Array, " size"]]:
     """One step of subspace iteration, and the old column behind each new one."""
     product = statistic @ basis
-    values = jnp.sum(real_product(basis, product), 1)
-    noise = _epsilon(basis) ** (2 / 3) * jnp.max(values, 1, keepdims=True)
+    values = jnp.sum(real_product(basis, product), 0)
+    noise = _epsilon(basis) ** (2 / 3) * jnp.max(values)
     order = jnp.argsort(-jnp.maximum(values, noise))
-    product, basis = (jnp.take_along_axis(x, order[:, None, :], 2) for x in (product, basis))
+    product, basis = product[:, order], basis[:, order]
+    new, triangle = jnp.linalg.qr(product)
     # A column that adds nothing to those before it keeps its old direction.
-    is_null = jnp.abs(jnp.linalg.diagonal(jnp.linalg.qr(product, mode="r"))) <= noise
-    return jnp.linalg.qr(jnp.where(is_null[:, None, :], basis, product))[0], order
+    is_null = jnp.abs(jnp.diag(triangle)) <= noise
+    mended = jnp.where(is_null[None], basis, product)
+    return lax.cond(jnp.any(is_null), lambda: jnp.linalg.qr(mended).Q, lambda: new), order
 
 
 def _is_noise(nu: Matrices) -> Array:
