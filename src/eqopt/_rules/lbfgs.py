@@ -1,6 +1,5 @@
 """Limited-memory BFGS."""
 
-import functools
 from dataclasses import KW_ONLY
 from typing import NamedTuple, Self
 
@@ -23,7 +22,7 @@ from .._search.stored import AbstractSearch
 from .._search.wolfe import Conditions, wolfe_search
 
 _ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
-_PATIENCE = 20  # how many steps may fail to lower the loss before it must fall beyond that
+_PATIENCE = 20  # how many steps may go by the slope alone between two falls beyond that
 
 
 class LBFGS(AbstractSearch, AbstractTreeRule):
@@ -75,7 +74,7 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
     slope_rtol: Hyper = hyper(1e-4, at_least=0, below=0.5)
     curv_rtol: Hyper = hyper(0.9, above=0, below=1)
 
-    _oldest: Count = tracked(0)  # the row of the memory that the next pair overwrites
+    _pairs: Count = tracked(0)  # since the memory was last emptied; pair i is in row i % size
     _idle_steps: Count = tracked(0)
 
     def _check_together(self) -> None:
@@ -93,7 +92,7 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
         assert context.start is not None
         now = self._now(context)
-        direction = _direction(self._memory(), self._oldest, grads, now.learning_rate)
+        direction = _direction(self._memory(), self._pairs, grads, now.learning_rate)
         start = line.traced_once(context.start, params, direction)
 
         slack = jnp.where(self._idle_steps < _PATIENCE, _rounding_error(start.value), 0)
@@ -119,19 +118,19 @@ class _Position(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """The pairs, stacked along a first axis. An unused row is zero."""
+    """The pairs, stacked along a first axis."""
 
     diff_params_memory: Named
     diff_updates_memory: Named
 
 
 @jax.jit
-def _direction(memory: _Memory, oldest: Count, grads: Named, rate: Scalar) -> Named:
+def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Named:
     """$-\\eta H g$, by the two-loop recursion."""
     if not grads:
         return {}
     size = len(jax.tree.leaves(memory)[0])
-    rows = (oldest + jnp.arange(size, dtype=oldest.dtype)) % size
+    rows = (pairs % size + jnp.arange(size, dtype=pairs.dtype)) % size  # oldest first
 
     def pair(row: Count) -> _Memory:
         return jax.tree.map(lambda x: x[row], memory)
@@ -140,7 +139,8 @@ def _direction(memory: _Memory, oldest: Count, grads: Named, rate: Scalar) -> Na
         s, y = pair(row)
         # Taken from the rows themselves, since `carry` may have dropped some parameters.
         curvature = dot(s, y)
-        curvature = jnp.where((curvature > 0) & (curvature < jnp.inf), curvature, 0)
+        is_usable = (row < pairs) & (curvature > 0) & (curvature < jnp.inf)
+        curvature = jnp.where(is_usable, curvature, 0)
         weight = divide(dot(s, q), curvature)
         return line.along(q, -weight, y), (weight, curvature)
 
@@ -169,16 +169,18 @@ def _updated(
 ) -> LBFGS:
     """The state after a search."""
     is_sound = all_finite([start.value, *start.grads.values()])
-    has_moved = line.any_nonzero(line.difference(moved, start.params))
+    has_moved = line.differ(moved, start.params)
     failed = ~is_sound | (line.any_nonzero(direction) & ~has_moved)
 
     s = line.difference(*(line.visible(rule._layout, x) for x in (moved, start.params)))
     y = line.difference(outcome.grads, start.grads)
-    learns, forgets = has_moved & (dot(s, y) > 0), is_sound & failed
-    row = rule._oldest % rule.memory_size
+    curvature = dot(s, y)
+    learns = (curvature > 0) & (curvature < jnp.inf)
+    pairs = jnp.where(learns, increment(rule._pairs), rule._pairs)
+    row = rule._pairs % rule.memory_size
 
     def remember(rows: Array, new: Array) -> Array:
-        return jnp.where(forgets, 0, rows.at[row].set(jnp.where(learns, new, rows[row])))
+        return rows.at[row].set(jnp.where(learns, new, rows[row]))
 
     fall = start.value - outcome.value.astype(start.value.dtype)
     idle_steps = jnp.where(fall <= 0, increment(rule._idle_steps), rule._idle_steps)
@@ -186,7 +188,7 @@ def _updated(
     return (
         rule._with(
             _count=jnp.where(is_sound, increment(rule.count), rule.count),
-            _oldest=jnp.where(learns, (row + 1) % rule.memory_size, rule._oldest),
+            _pairs=jnp.where(is_sound & failed, 0, pairs),
             _idle_steps=jnp.where(has_moved, idle_steps, rule._idle_steps),
         )
         ._with_slots(**jax.tree.map(remember, rule._memory(), _Memory(s, y))._asdict())

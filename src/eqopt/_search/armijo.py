@@ -14,7 +14,7 @@ from .._core.control import while_loop
 from .._core.numerics import all_finite, dot
 from .._core.objective import Objective, Start
 from .._core.weights import working_grads
-from .line import Outcome, any_nonzero, difference, search_dtype, visible
+from .line import Outcome, along, differ, difference, search_dtype, visible
 
 
 class Ladder(NamedTuple):
@@ -34,7 +34,8 @@ class _Search(NamedTuple):
 def armijo_search(
     start: Start,
     params: Named,
-    point_at: Callable[[Scalar], Named],
+    direction: Named,
+    settle: Callable[[Named], Named],
     ladder: Ladder,
     slope_rtol: Scalar,
     *,
@@ -43,7 +44,7 @@ def armijo_search(
 ) -> tuple[Outcome, Bool[Array, ""]]:
     """The outcome, and whether there would have been room for a shorter step.
 
-    `point_at` gives the parameters for a step. Nothing is tried unless `wanted`.
+    `settle` turns a point on the line into parameters. Nothing is tried unless `wanted`.
     """
     objective, layout = start.objective, start.objective.layout
     dtype = search_dtype(start.value, params)
@@ -54,13 +55,14 @@ def armijo_search(
         return wanted & ~search.outcome.found & search.has_room & has_trials
 
     def try_step(search: _Search) -> _Search:
-        point = point_at(search.step)
+        on_line = along(params, search.step, direction)
+        point = settle(on_line)
+        has_room = differ(on_line, params) & differ(point, params)
         trial = visible(layout, point)
         value, gradient = _value_then_grad(objective, trial, with_grads)
-        value, has_room = value.astype(dtype), _differ(point, params)
-        found = has_room & _falls_enough(
-            value - start_value, start.grads, origin, trial, slope_rtol
-        )
+        value = value.astype(dtype)
+        rise = value - start_value
+        found = has_room & _falls_enough(rise, start.grads, origin, trial, slope_rtol)
         old = search.outcome
         outcome = Outcome(
             found,
@@ -81,18 +83,14 @@ def armijo_search(
 
 
 @jax.jit
-def _differ(xs: Named, ys: Named) -> Bool[Array, ""]:
-    return any_nonzero(difference(xs, ys))
-
-
-@jax.jit
 def _falls_enough(
     rise: Scalar, grads: Named, origin: Named, trial: Named, slope_rtol: Scalar
 ) -> Bool[Array, ""]:
     # Measured along the move itself, which constraints and rounding may have bent.
     foreseen = dot(grads, difference(trial, origin)).astype(rise.dtype)
     enough = rise <= slope_rtol.astype(rise.dtype) * jnp.minimum(foreseen, 0)
-    return enough & all_finite([rise, foreseen])
+    hides_ascent = (rise == 0) & (foreseen > 0)
+    return enough & ~hides_ascent & all_finite([rise, foreseen])
 
 
 def _value_then_grad(

@@ -47,6 +47,11 @@ def any_nonzero(xs: Named) -> Bool[Array, ""]:
     return functools.reduce(operator.or_, (jnp.any(x != 0) for x in xs.values()), jnp.array(False))
 
 
+@jax.jit
+def differ(xs: Named, ys: Named) -> Bool[Array, ""]:
+    return any_nonzero(difference(xs, ys))
+
+
 def visible(layout: Layout, params: Named) -> Named:
     """Working parameters with only the bits that the model, and so the loss, can hold."""
     dtypes = {name: param.dtype for name, param in layout.trainable.items()}

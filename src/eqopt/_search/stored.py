@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from .._core import checks
 from .._core.annotations import Count, Named, Scalar, Slots, checked
-from .._core.arrays import is_traced, widest_real_dtype
+from .._core.arrays import is_traced, own_copy, widest_real_dtype
 from .._core.leaf import Leaf
 from .._core.numerics import all_finite
 from .._core.objective import widened
@@ -41,7 +41,7 @@ class AbstractSearch(AbstractOptimizer):
         return {"grad": jnp.zeros_like(param)} if self._stores_grad() else {}
 
     def _start(self, params: Named) -> Self:
-        dtype = widest_real_dtype(x.dtype for x in params.values())
+        dtype = widest_real_dtype(param.dtype for param in self._layout.trainable.values())
         return self._with(_step_size=jnp.zeros((), dtype), _value=jnp.zeros((), float))
 
     def _own_metrics(self, count: Count) -> dict[str, Array]:
@@ -119,8 +119,7 @@ def value_and_grad_from_state(fn: Callable[..., Any]) -> Callable[..., tuple[Sca
             return widened(value), grads
 
         value, grads = _stored_or(evaluate, search)
-        blank = dict.fromkeys(model.structure.positions)
-        return value, model.rebuild(blank | {layout.trainable[n].path: g for n, g in grads.items()})
+        return value, layout.as_tree(model.structure, grads)
 
     return value_and_grad
 
@@ -133,11 +132,12 @@ def _stored_or(
         return search._value.astype(dtype), nearest_params(search._layout, grads)
 
     if not is_traced(bits := search._value_bits):
-        return recall(f"float{bits}") if bits else evaluate()
+        # Copies, so that the pair and the optimizer can both be donated.
+        return jax.tree.map(own_copy, recall(f"float{bits}")) if bits else evaluate()
     # Learning the dtype of the loss and branching share one trace.
-    evaluate = jax.jit(evaluate)
-    dtype = evaluate.eval_shape()[0].dtype
-    return lax.cond(bits > 0, lambda: recall(dtype), evaluate)
+    compiled = jax.jit(evaluate)
+    dtype = compiled.eval_shape()[0].dtype
+    return lax.cond(bits > 0, lambda: recall(dtype), compiled)
 
 
 def _storing_search(state: PyTree) -> AbstractSearch:

@@ -15,7 +15,7 @@ from .._core.annotations import Count, Named, Scalar
 from .._core.control import select, while_loop
 from .._core.numerics import all_finite, dot
 from .._core.objective import Start
-from .line import Outcome, along, any_nonzero, difference, search_dtype, visible
+from .line import Outcome, along, differ, search_dtype, visible
 
 _GROWTH = 2.0, 10.0  # the range of the factor by which a step that is too short grows
 _MARGIN = 0.1  # the part of a bracket, at either end, in which no trial falls
@@ -99,9 +99,8 @@ def _narrowed(
     best, grads = select(improves, (trial, grads), (best, search.grads))
     step = jnp.where(bound.step == jnp.inf, _beyond(search.best, best), _between(best, bound))
 
-    has_room = (bound.step == jnp.inf) | any_nonzero(
-        difference(along(params, step, direction), along(params, best.step, direction))
-    )
+    is_new = differ(along(params, step, direction), along(params, best.step, direction))
+    has_room = is_new | (bound.step == jnp.inf)
     trials = search.trials + 1
     going = ~(improves & is_flat) & has_room & (trials < conditions.max_steps)
     return _Search(origin, best, bound, grads, step, trials, going)

@@ -102,33 +102,34 @@ class Backtracking(AbstractSearch, AbstractWrapper):
 
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
         assert context.start is not None
-        now, layout = self._at(self.count), self._layout
+        now = self._at(self.count)
         proposal, inner, proposed = self.inner._apply(grads, params, context)
         direction = line.difference(proposal, params)
         start = line.traced_once(context.start, params, direction)
         is_sound, is_still, descends = _inspect(grads, start.grads, direction)
+        may_move = is_sound & proposed
 
-        def point_at(step: Scalar) -> Named:
-            return line.kept(layout, inner._feasible(line.along(params, step, direction)))
+        def settle(point: Named) -> Named:
+            return line.kept(self._layout, inner._feasible(point))
 
         outcome, has_room = armijo_search(
             start,
             params,
-            point_at,
+            direction,
+            settle,
             now._ladder(),
             now.slope_rtol,
-            wanted=is_sound & proposed & ~is_still,
+            wanted=may_move & ~is_still,
             with_grads=self.store_grad,
         )
-        search = now._prepared_for_next(outcome, has_room, descends)
-        params = select(outcome.found, point_at(outcome.step), params)
+        search = self._adapted(outcome, has_room, descends, now.max_learning_rate)
+        params = select(outcome.found, settle(line.along(params, outcome.step, direction)), params)
         outcome = line.differentiable(outcome, start.objective, params)
         # A step of zero leaves nothing to search for, which is no failure.
-        outcome = outcome._replace(found=outcome.found | (is_sound & proposed & is_still))
+        outcome = outcome._replace(found=outcome.found | (may_move & is_still))
         if not inner._having(Trait.GUARDS):  # a guard must get to count what it refused
             inner = select(is_sound, inner, self.inner)
-        search = self._with(inner=inner, **search)._after(outcome, start.value.dtype)
-        return params, search, outcome.found
+        return params, search._with(inner=inner)._after(outcome, start.value.dtype), outcome.found
 
     def _ladder(self) -> Ladder:
         grow, shrink, largest = (
@@ -138,17 +139,17 @@ class Backtracking(AbstractSearch, AbstractWrapper):
         first = jnp.minimum(grow * self._last_accepted, largest)
         return Ladder(first, shrink**self._stride, self.max_steps)
 
-    def _prepared_for_next(
-        self, outcome: line.Outcome, has_room: Array, descends: Array
-    ) -> dict[str, Scalar]:
+    def _adapted(
+        self, outcome: line.Outcome, has_room: Array, descends: Array, largest: Scalar
+    ) -> Self:
         """Reach further if every trial was too long, and start over if one was too short."""
         dtype = self._stride.dtype
-        last = jnp.where(has_room, self._last_accepted, self.max_learning_rate.astype(dtype))
+        last = jnp.where(has_room, self._last_accepted, largest.astype(dtype))
         stride = jnp.where(descends & (outcome.trials > 0), 2 * self._stride, self._stride)
-        return {
-            "_last_accepted": jnp.where(outcome.found, outcome.step.astype(dtype), last),
-            "_stride": jnp.where(outcome.found | ~has_room, 1, stride),
-        }
+        return self._with(
+            _last_accepted=jnp.where(outcome.found, outcome.step.astype(dtype), last),
+            _stride=jnp.where(outcome.found | ~has_room, 1, stride),
+        )
 
 
 @jax.jit
