@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import AbstractMesh, NamedSharding
 from jaxtyping import Array
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -17,12 +18,20 @@ def is_array(x: Any) -> bool:
     return isinstance(x, _ARRAY_TYPES)
 
 
+def is_numeric(x: Any) -> bool:
+    return isinstance(x, (*_ARRAY_TYPES, int, float, complex))
+
+
 def is_inexact_array(x: Any) -> bool:
     return is_array(x) and _is_inexact(x.dtype)
 
 
 def is_python_float(x: Any) -> bool:
     return isinstance(x, float | complex) and not is_array(x)
+
+
+def is_inexact(x: Any) -> bool:
+    return is_inexact_array(x) or is_python_float(x)
 
 
 def is_traced(tree: Any) -> bool:
@@ -65,10 +74,34 @@ def own_copy(x: Any) -> Array:
 
 def placed_like(new: Any, old: Any) -> Any:
     """`new` on the devices of `old`, so that a jitted step sees no difference."""
-    sharding = None if is_traced((new, old)) else getattr(old, "sharding", None)
-    if sharding is None or not getattr(old, "committed", True):
+    sharding = None if is_traced(new) else _committed_sharding(old)
+    return new if sharding is None else jax.device_put(new, sharding)
+
+
+def copied_like(new: Any, old: Any) -> Array:
+    """The values of `new` in a buffer of their own, typed and placed like `old`."""
+    new = (new if is_array(new) else np.asarray(new)).astype(old.dtype)
+    sharding = None if is_traced(new) else _committed_sharding(old)
+    return jnp.array(new) if sharding is None else jax.device_put(new, sharding, may_alias=False)
+
+
+def as_weak_as(old: Any, new: Array) -> Array:
+    """Keep a weak type, whose loss would make the caller's step trace again."""
+    if not getattr(old, "weak_type", False):
         return new
-    return jax.device_put(new, sharding)
+    # Indexed assignment is the one public operation whose result stays weak.
+    return jnp.zeros_like(old).at[...].set(new)
+
+
+def _committed_sharding(x: Any) -> Any:
+    if is_traced(x) or not getattr(x, "committed", True):
+        return None
+    sharding = getattr(x, "sharding", None)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        # eval_shape gives these; only the mesh in force can say which devices they mean.
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty or sharding.mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding
 
 
 @functools.cache

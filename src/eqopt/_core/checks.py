@@ -8,7 +8,7 @@ from beartype import beartype
 from jaxtyping import Array, Inexact, PyTree, jaxtyped
 
 from .annotations import Named
-from .arrays import is_inexact_array, is_python_float
+from .arrays import is_inexact
 from .layout import Layout
 from .mismatch import complain, differences, same_kind
 from .part import Part
@@ -38,7 +38,7 @@ def check_order(grads: Flat, params: Flat) -> None:
             [
                 f"{grads.structure.sites[i].name}: found {type(grads.leaves[i]).__name__}"
                 for i in strays
-                if not _is_gradient(grads.leaves[i])
+                if not is_inexact(grads.leaves[i])
             ],
             "Are the arguments swapped? The order is (grads, params).",
         )
@@ -92,8 +92,8 @@ def check_types(part: Part, grads: Named, params: Named) -> None:
 
 @jaxtyped(typechecker=beartype)
 def _shapes_agree(
-    grads: PyTree[Inexact[Array, "?*shape"], "T"],
-    params: PyTree[Inexact[Array, "?*shape"], "T"],
+    grads: PyTree[Inexact[Array, "?*shape"], " T"],
+    params: PyTree[Inexact[Array, "?*shape"], " T"],
 ) -> None:
     pass
 
@@ -101,7 +101,3 @@ def _shapes_agree(
 @functools.lru_cache(maxsize=256)
 def _only_in(tree: Structure, other: Structure) -> tuple[int, ...]:
     return tuple(i for path, i in tree.positions.items() if path not in other.positions)
-
-
-def _is_gradient(leaf: object) -> bool:
-    return is_inexact_array(leaf) or is_python_float(leaf)

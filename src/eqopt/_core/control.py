@@ -46,7 +46,7 @@ def while_loop(
 def _run_once_or_never(body: Callable, flag: Any, carry: Any, inputs: Any) -> Any:
     # XLA updates a loop's buffers in place, but copies those that pass through a cond.
     def once(loop: tuple) -> tuple:
-        return jnp.zeros_like(loop[0]), body(loop[1], inputs)
+        return jnp.zeros_like(loop[0]), jax.tree.map(_varying_like, body(loop[1], inputs), carry)
 
     return lax.while_loop(lambda loop: loop[0], once, (flag, carry))[1]
 
@@ -65,17 +65,15 @@ def _varying_like_result(body: Callable, flag: Any, carry: Tree, inputs: Any) ->
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return carry
 
-    def varying(x: Any) -> frozenset:
-        return jax.typeof(x).manual_axis_type.varying
-
-    def widen(x: Any, result: Any) -> Any:
-        missing = (result.manual_axis_type.varying | varying(flag)) - varying(x)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    leaves, treedef = jax.tree.flatten(carry)
+    leaves, treedef = jax.tree.flatten(jax.tree.map(lambda x: _varying_like(x, flag), carry))
     while True:
-        results = jax.make_jaxpr(body)(treedef.unflatten(leaves), inputs).out_avals
-        widened = list(map(widen, leaves, results))
+        results = jax.eval_shape(lambda: jax.tree.leaves(body(treedef.unflatten(leaves), inputs)))
+        widened = list(map(_varying_like, leaves, results))
         if all(a is b for a, b in zip(widened, leaves, strict=True)):
             return treedef.unflatten(leaves)
         leaves = widened
+
+
+def _varying_like(x: Any, other: Any) -> Any:
+    missing = jax.typeof(other).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x

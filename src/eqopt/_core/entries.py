@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .arrays import dtype_of, is_array, own_copy, placed_like
+from .arrays import copied_like, dtype_of, is_array, own_copy, placed_like
 from .hyper import arguments, domains, label_of
 from .mismatch import complain, differences, same_kind
 from .part import AnyPart, Part
@@ -117,7 +116,7 @@ def _reshaped_for(part: Part, prefix: str, saved: Mapping[str, Any]) -> Part:
 
 def _filled(part: Part, read: Callable[[str], Any]) -> Part:
     def like(old: Any, new: Any) -> Any:
-        return placed_like(jnp.array(new, old.dtype, copy=True), old)
+        return copied_like(new, old)
 
     fields = jax.tree.map_with_path(
         lambda path, old: like(old, read(_key(path))), _fixed_fields(part)

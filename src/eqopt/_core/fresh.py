@@ -62,7 +62,12 @@ def _with_fresh_slots(part: AnyPart, params: Named) -> AnyPart:
                 )
             except TypeError as error:
                 raise TypeError(f"{name}: {error}") from error
+    return holding(part, held)
 
+
+def holding(part: AnyPart, held: dict[str, dict[str, Held]]) -> AnyPart:
+    """`part` with these slots, by name and then by slot, and a plan to match."""
+    layout = part._layout
     plan = Plan(
         specs={
             name: {slot: _spec(x, layout.trainable[name].dtype) for slot, x in slots.items()}

@@ -16,7 +16,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
 from .annotations import Count, Scalar
-from .arrays import dtype_of, is_array, is_complex, working_dtype
+from .arrays import dtype_of, is_array, is_complex, is_numeric, working_dtype
 
 HyperLike: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -83,8 +83,8 @@ class Domain:
 
     def convert(self, value: Any) -> Any:
         """Numbers become NumPy arrays, since JAX arrays would start the backend."""
-        if callable(value):
-            is_pytree = all(map(eqx.is_array_like, jax.tree.leaves(value)))
+        if _is_schedule(value):
+            is_pytree = all(map(is_numeric, jax.tree.leaves(value)))
             return value if is_pytree else FunctionSchedule(value)
         if not _is_real(value):
             return value  # `check` reports it, under the field's name
@@ -97,17 +97,17 @@ class Domain:
         return value.astype(np.int32) if whole else value
 
     def check(self, label: str, value: Any, shape: tuple[int, ...] = ()) -> None:
-        if value is None and self.optional:
+        if self.optional and value is None:
             return
-        if callable(value):
+        if _is_schedule(value):
             for level in value._levels() if isinstance(value, AbstractSchedule) else ():
                 self._check_range(f"The schedule for {label}", level)
             return
         if not _is_real(value):
-            raise TypeError(f"{label} must be a real number, not {value!r}.")
-        if value.shape not in ((), shape):
+            raise TypeError(f"{label} must be a real number or a schedule, not {value!r}.")
+        if jnp.shape(value) not in ((), shape):
             raise ValueError(
-                f"{label} must be a scalar, not an array of shape {value.shape}. "
+                f"{label} must be a scalar, not an array of shape {jnp.shape(value)}. "
                 "To sweep it, build the optimizer inside jax.vmap."
             )
         self._check_range(label, value)
@@ -171,6 +171,15 @@ class Tunable(eqx.Module):
 
     def _repr_items(self) -> list[str]:
         return [f"{f.name}={show(getattr(self, f.name))}" for f in arguments(self)]
+
+    def _at(self, step: Count) -> Self:
+        """A copy with every schedule evaluated."""
+        return self._with(
+            **{
+                name: domain.evaluate(label_of(self, name), getattr(self, name), step)
+                for name, domain in domains(self).items()
+            }
+        )
 
     def _with(self, **changes: Any) -> Self:
         """A copy with some fields changed, neither converted nor checked."""
@@ -240,6 +249,10 @@ def show(value: Any) -> str:
     if type(value) is tuple:
         return f"({', '.join(map(show, value))}{',' * (len(value) == 1)})"
     return getattr(value, "__name__", None) or repr(value)
+
+
+def _is_schedule(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
 
 
 def _is_real(value: Any) -> bool:

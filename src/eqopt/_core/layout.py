@@ -9,10 +9,10 @@ import numpy as np
 
 from . import layers
 from .annotations import Named
-from .arrays import dtype_of, is_array, is_half, is_inexact_array, is_python_float
+from .arrays import dtype_of, is_half, is_inexact_array, is_numeric, is_python_float
 from .hyper import show
 from .leaf import Axes, Role
-from .paths import Flat, Site
+from .paths import Flat, Site, Structure
 from .selectors import Candidate, Catalogue, as_selector
 from .storage import Storage
 
@@ -79,16 +79,22 @@ class Layout:
         found = {}
         for site, leaf in tree:
             name = self._names_by_path.get(site.path)
-            if name is not None:
-                if is_array(leaf) or isinstance(leaf, int | float | complex):
-                    found[name] = leaf
-            elif not site.passes_through and site.path not in self.constants:
-                if _is_floating(leaf, tree):
-                    found[site.path if site.name in self.params else site.name] = leaf
+            if name is not None and is_numeric(leaf):
+                found[name] = leaf
+            elif name is None and _is_floating(leaf, tree) and not self._passes_through(site):
+                found[site.path if site.name in self.params else site.name] = leaf
         return found
 
     def write(self, tree: Flat, named: Named) -> Any:
         return tree.rebuild({self.trainable[name].path: x for name, x in named.items()})
+
+    def as_tree(self, structure: Structure, named: Named) -> Any:
+        """`named` in the shape of the model, with None elsewhere, for a user's function."""
+        by_path = {self.params[name].path: x for name, x in named.items()}
+        return structure.treedef.unflatten([by_path.get(site.path) for site in structure.sites])
+
+    def _passes_through(self, site: Site) -> bool:
+        return site.passes_through or site.path in self.constants
 
 
 def survey(model: Flat, trainable: Any, frozen: Any, storage: Storage) -> tuple[Layout, Catalogue]:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from . import mismatch, noise
 from .annotations import Count, Named, Slots, State
 from .arrays import real_dtype, working_dtype
+from .control import run_if
 from .hyper import arguments, domains
 from .leaf import Leaf
 from .part import Part
@@ -42,50 +43,39 @@ class Leaves:
         results, new_state = {}, {}
         for names, keys in self._groups(batch):
             arrays = [None if x is None else _together([x[n] for n in names]) for x in inputs]
-            state = _together([self._read(key) for key in keys])
+            state = _together([self._held(key) for key in keys])
             result, state = self._call(formula, names, arrays, state)
             results |= zip(names, _apart(result, len(names)), strict=True)
-            for key, slots in zip(keys, _apart(state, len(keys)), strict=True):
-                new_state[key] = self._encoded(key, slots)
+            new_state |= zip(keys, _apart(state, len(keys)), strict=True)
         return results, by_slot(new_state)
-
-    def slots(self) -> dict[str, Slots]:
-        """Every parameter's state, for a rule that needs to look across them."""
-        return {
-            name: {slot: decode(x, self.plan.specs[name][slot]) for slot, x in held.items()}
-            for name, held in self.plan.unpacked(self.part.state).items()
-        }
 
     def _groups(self, batch: bool) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
         """The parameters of each call, and the keys of their buffers."""
         batchable = []
         for key, names in self.plan.buffers.items():
             size = math.prod(self.part._layout.trainable[names[0]].shape)
-            if batch and len(names) == 1 and size <= _LARGEST_BATCHED:
+            is_plain = len(names) == 1 and not self.plan.compressed(key)
+            if batch and is_plain and size <= _LARGEST_BATCHED:
                 batchable.append(key)
             else:
                 yield names, (key,)
         yield from ((names, names) for names in self.plan.alike(batchable))
 
-    def _read(self, key: str) -> Slots:
+    def _held(self, key: str) -> dict[str, Held]:
         specs = self.plan.specs[self.plan.buffers[key][0]]
-        held = {slot: self.part.state[slot][key] for slot in specs}
-        return {s: decode(x, specs[s]) if specs[s].held_as else x for s, x in held.items()}
+        return {slot: self.part.state[slot][key] for slot in specs}
 
-    def _encoded(self, key: str, slots: Slots) -> dict[str, Held]:
-        seed = self.part._layout.storage.seed
-        return slots | {
-            slot: encode(slots[slot], spec, noise.salt(seed, self.count, f"{slot}/{key}"))
-            for slot, spec in self.plan.specs[self.plan.buffers[key][0]].items()
-            if spec.held_as
-        }
-
-    def _call(self, formula: Formula, names: tuple[str, ...], arrays: list, state: Slots) -> Any:
-        name = names[0]
-        dtype = working_dtype(self.part._layout.trainable[name].dtype)
+    def _call(self, formula: Formula, names: tuple[str, ...], arrays: list, state: dict) -> Any:
+        name, layout = names[0], self.part._layout
+        part = self.bare(working_dtype(layout.trainable[name].dtype))
         leaf = describe(self.part, name, self.ages[name])
         try:
-            return _run(formula, len(names) > 1, self.bare(dtype), arrays, state, leaf)
+            if specs := self.plan.compressed(name):
+                salts = {
+                    s: noise.salt(layout.storage.seed, self.count, f"{s}/{name}") for s, _ in specs
+                }
+                return _run_compressed(formula, specs, part, arrays, state, leaf, salts)
+            return _run(formula, len(names) > 1, part, arrays, state, leaf)
         except _BrokenFormula as error:
             raise TypeError(str(error).replace(_NAME, name)) from None
 
@@ -127,6 +117,29 @@ def _run(formula: Formula, stacked: bool, part: Any, arrays: list, state: Slots,
         return jax.tree.map(lambda x: x.astype(x.dtype), returned)
 
     return (jax.vmap(one) if stacked else one)(arrays, state)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _run_compressed(
+    formula: Formula, specs: tuple, part: Any, arrays: list, held: dict, leaf: Leaf, salts: dict
+) -> Any:
+    # The result takes over the buffer of the last input like it, which is the parameter.
+    into = max(i for i, x in enumerate(arrays) if x is not None and x.shape == arrays[0].shape)
+
+    def body(carry: tuple, inputs: tuple) -> tuple:
+        (array, held), (part, others, leaf, salts) = carry, inputs
+        state = held | {slot: decode(held[slot], spec) for slot, spec in specs}
+        result, state = _run(
+            formula, False, part, [*others[:into], array, *others[into:]], state, leaf
+        )
+        return result, state | {
+            slot: encode(state[slot], spec, salts[slot]) for slot, spec in specs
+        }
+
+    # Left alone, XLA decompresses every parameter's state before it compresses any. It
+    # cannot see that this condition always holds, and runs such loops one by one.
+    others = arrays[:into] + arrays[into + 1 :]
+    return run_if(leaf.count >= 0, body, (arrays[into], held), (part, others, leaf, salts))
 
 
 def _check_returned(method: str, array: Array, state: Slots, returned: Any) -> None:

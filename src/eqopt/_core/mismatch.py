@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import dtype_of, is_array, is_complex, is_inexact_array, is_python_float
+from .arrays import dtype_of, is_complex, is_inexact, is_numeric
 
 _SHOWN = 4
 
@@ -18,7 +18,7 @@ def same_dtype(expected: Any, found: Any) -> bool:
 
 def same_kind(expected: Any, found: Any) -> bool:
     """Floats of any width will do for each other, and so will complex numbers."""
-    if not (is_inexact_array(found) or is_python_float(found)):
+    if not is_inexact(found):
         return same_dtype(expected, found)
     return is_complex(dtype_of(found)) == is_complex(expected.dtype)
 
@@ -29,8 +29,8 @@ def differences(
     """One line per offending name. Expected values need only a shape and a dtype."""
     lines = {}
     for name, want in expected.items():
-        got = found.get(name)
-        if not (is_array(got) or isinstance(got, int | float | complex)):
+        got: Any = found.get(name)
+        if not is_numeric(got):
             what = "nothing" if got is None else f"a {type(got).__name__}"
             lines[name] = f"expected shape {tuple(want.shape)}, found {what}"
         elif np.shape(got) != tuple(want.shape):

@@ -74,8 +74,8 @@ def times(scalar: Scalar, x: Tensor) -> Tensor:
     return scalar.astype(real_dtype(x.dtype)) * x
 
 
-def scaled_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
-    """`(n, scale)`, where the norm is `n / scale` and both are finite for finite input."""
+def squared_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
+    """`(s, scale)`: the squared norm is `s / scale**2`, and both are finite for finite input."""
     arrays = [x.astype(working_dtype(x.dtype)) for x in arrays]
     dtype = widest_real_dtype(x.dtype for x in arrays)
     info = jnp.finfo(dtype)
@@ -94,6 +94,11 @@ def scaled_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
         lambda: squares,
         lambda: total(jnp.sum(abs2(widened(x) * scale)) for x in arrays),
     )
+    return squares, scale
+
+
+def scaled_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
+    squares, scale = squared_global_norm(arrays)
     return safe_sqrt(squares), scale
 
 

@@ -11,6 +11,7 @@ from .annotations import Named, Scalar
 from .arrays import working_dtype
 from .layout import Layout
 from .numerics import times
+from .paths import Structure
 from .weights import nearest_params, working_grads
 
 
@@ -53,6 +54,7 @@ class Start:
 class Context:
     """What the parts around an optimizer tell it."""
 
+    structure: Structure  # the model's
     rate_scale: Scalar | None = None
     start: Start | None = None  # given if any part has Trait.NEEDS_LOSS
 

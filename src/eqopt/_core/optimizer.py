@@ -13,7 +13,7 @@ from .annotations import Flag, Named, Scalar, Tree, checked
 from .mismatch import complain
 from .objective import Context, Objective, Start, widened
 from .part import Trait
-from .paths import Flat
+from .paths import Flat, Structure
 from .stateful import Stateful
 
 Opt = TypeVar("Opt", bound="AbstractOptimizer")
@@ -40,7 +40,9 @@ class AbstractOptimizer(Stateful):
         """
         layout, model, gradient = checks.layout_of(self), Flat(params), Flat(grads)
         checks.check_order(gradient, model)
-        new, opt = _compiled_update(self, layout.read(gradient), layout.read(model), True)
+        new, opt = _compiled_update(
+            self, layout.read(gradient), layout.read(model), model.structure, True
+        )
         return layout.write(model, new), opt
 
     @checked
@@ -77,8 +79,8 @@ class AbstractOptimizer(Stateful):
         def loss(trainable: Named) -> tuple[Any, Any]:
             return _with_aux(loss_fn(layout.write(model, trainable), *args, **kwargs), has_aux)
 
-        loss = sharding.as_the_caller_sees_it(loss, layout.pick(named))
-        objective = Objective(loss, layout, self._loss_scale())
+        outer_loss = sharding.as_the_caller_sees_it(loss, layout.pick(named))
+        objective = Objective(outer_loss, layout, self._loss_scale())
         if value_and_grad is None:
             (value, aux), grads = objective.raw_value_and_grad(layout.pick(named))
         else:
@@ -87,9 +89,9 @@ class AbstractOptimizer(Stateful):
 
         scaled = value_and_grad is None
         if self._having(Trait.NEEDS_LOSS):
-            new, opt = _update(self, grads, named, scaled, objective, value)
+            new, opt = _update(self, grads, named, model.structure, scaled, objective, value)
         else:
-            new, opt = _compiled_update(self, grads, named, scaled)
+            new, opt = _compiled_update(self, grads, named, model.structure, scaled)
         return layout.write(model, new), opt, (value, aux) if has_aux else value
 
     def eval_params(self, params: Tree) -> Tree:
@@ -174,6 +176,7 @@ def _update(
     opt: Opt,
     grads: Named,
     params: Named,
+    structure: Structure,
     scaled: bool,
     objective: Objective | None = None,
     value: Any = None,
@@ -184,10 +187,10 @@ def _update(
 
     def update(opt: Opt, raw_grads: Named, stored: Named) -> tuple[Named, Opt]:
         grads = weights.working_grads(layout, raw_grads, opt._loss_scale() if scaled else None)
-        params, context = weights.working_params(opt, stored), Context()
+        params, context = weights.working_params(opt, stored), Context(structure)
         checks.check_types(opt, grads, params)
         if objective is not None:
-            context = Context(start=Start(objective, widened(value), grads))
+            context = Context(structure, start=Start(objective, widened(value), grads))
             grads = opt._gradient(grads, params, objective)
         params, opt, applied = opt._apply(grads, params, context)
         return weights.stored_params(opt._record(params, applied), params, stored, applied)
@@ -195,7 +198,7 @@ def _update(
     return sharding.keeping_shardings(update, opt, layout.pick(grads), layout.pick(params))
 
 
-_compiled_update = jax.jit(_update, static_argnums=3, inline=True)
+_compiled_update = jax.jit(_update, static_argnums=(3, 4), inline=True)
 
 
 @jax.jit

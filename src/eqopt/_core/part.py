@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from .annotations import Count, Named, Slots, State
-from .hyper import Tunable, arguments, domains, label_of
+from .arrays import is_numeric
+from .hyper import Tunable, arguments, label_of
 from .layout import Layout
 from .leaf import Leaf
 from .plan import Plan
@@ -30,6 +31,7 @@ class Trait(enum.Flag):
     GUARDS = enum.auto()  # may refuse a gradient
     LISTENS = enum.auto()  # takes `observe`
     AVERAGES = enum.auto()  # has weights of its own to evaluate with
+    KEEPS_WEIGHTS = enum.auto()  # remembers weights that it has returned
     MOVES_WEIGHTS = enum.auto()  # changes the weights that its inner optimizer returns
     OWNS_WEIGHTS = enum.auto()  # breaks if another part does that
 
@@ -62,7 +64,7 @@ class Part(Tunable):
     def __check_init__(self) -> None:
         for field in arguments(self):
             leaves = jax.tree.leaves(getattr(self, field.name))
-            if not field.metadata.get("static") and not all(map(eqx.is_array_like, leaves)):
+            if not field.metadata.get("static") and not all(map(is_numeric, leaves)):
                 raise TypeError(
                     f"{label_of(self, field.name)} holds something that is not an array. "
                     "Declare it with eqx.field(static=True)."
@@ -126,15 +128,6 @@ class Part(Tunable):
         return self._with(**{field: getattr(donor, field) for field in self._scalars()})
 
     # What a subclass may use.
-
-    def _at(self, step: Count) -> Self:
-        """A copy with every schedule evaluated."""
-        return self._with(
-            **{
-                name: domain.evaluate(label_of(self, name), getattr(self, name), step)
-                for name, domain in domains(self).items()
-            }
-        )
 
     def _ages(self, count: Count) -> dict[str, Count]:
         """How many of `count` updates each parameter has seen."""

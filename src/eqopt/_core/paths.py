@@ -86,7 +86,9 @@ def _structure(treedef: Any) -> Structure:
 
 def _walk(node: Any, path: tuple, ancestors: tuple) -> Iterator[tuple[tuple, tuple]]:
     for key, child in jtu.tree_leaves_with_path(node, lambda x: x is not node):
-        if key:
+        if key and _is_flax_box(node):
+            yield from _walk(child, path, ancestors)
+        elif key:
             yield from _walk(child, path + key, (*ancestors, node))
         else:
             yield path, ancestors
@@ -102,6 +104,13 @@ def _site(name: str, path: tuple, ancestors: tuple) -> Site:
         ancestors=ancestors,
         holder=next(holders, None),
         is_buffer=any(isinstance(node, buffers) for node in ancestors),
+    )
+
+
+def _is_flax_box(node: Any) -> bool:
+    """Flax NNX wraps each array in a `Variable` for `init`, but not for `update`."""
+    return any(
+        c.__name__ == "Variable" and c.__module__.startswith("flax.") for c in type(node).__mro__
     )
 
 

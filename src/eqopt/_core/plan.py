@@ -63,6 +63,9 @@ class Plan:
             groups.setdefault((self.kinds[name], self.cohorts.get(name)), []).append(name)
         return list(map(tuple, groups.values()))
 
+    def compressed(self, name: str) -> tuple[tuple[str, Spec], ...]:
+        return tuple((slot, spec) for slot, spec in self.specs[name].items() if spec.held_as)
+
     def expected(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and dtype of every buffer, by `slot/key`."""
         return {
@@ -134,13 +137,19 @@ def by_slot(by_key: dict[str, dict[str, Any]]) -> State:
 
 
 def stack(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+    return jax.tree.map(_stacked, *trees)
 
 
 def unstack(tree: Any, length: int) -> list[Any]:
     leaves, treedef = jax.tree.flatten(tree)
     columns = [_rows(leaf) for leaf in leaves]
     return [treedef.unflatten([column[i] for column in columns]) for i in range(length)]
+
+
+def _stacked(*rows: Any) -> Any:
+    if isinstance(rows[0], jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((len(rows), *rows[0].shape), rows[0].dtype)
+    return jnp.stack(rows)
 
 
 def _rows(x: Any) -> Any:

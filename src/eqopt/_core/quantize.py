@@ -38,10 +38,11 @@ def quantize(x: Float[Array, "*shape"], salt: Array | None) -> Quantized:
     Only stochastic rounding lets a slow moving average move at all.
     """
     blocks = block_counts(x.shape)
-    tiles = _tiled(lax.stop_gradient(x), blocks)
+    # XLA's max may pass over a NaN, which must not come back as a number.
+    tiles = _tiled(lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x)), blocks)
     within = tuple(range(1, tiles.ndim, 2))
-    peak = jnp.max(jnp.abs(tiles), within, keepdims=True)
-    signed = jnp.min(tiles, within, keepdims=True) < 0
+    lowest = jnp.min(tiles, within, keepdims=True)
+    peak, signed = jnp.maximum(jnp.max(tiles, within, keepdims=True), -lowest), lowest < 0
     top = _top_level(signed, x.dtype)
 
     ratio = divide(jnp.abs(tiles), peak)
@@ -49,7 +50,7 @@ def quantize(x: Float[Array, "*shape"], salt: Array | None) -> Quantized:
     level = jnp.minimum(jnp.floor(jnp.where(signed, root, jnp.sqrt(root)) * top), top - 1)
     low, high = _expand(level, signed), _expand(level + 1, signed)
     chance = 0.5 if salt is None else _tiled(noise.uniform(salt, x.shape), blocks).astype(x.dtype)
-    level += ((ratio - low > chance * (high - low)) | (jnp.abs(tiles) == peak)).astype(x.dtype)
+    level += ((ratio - low > chance * (high - low)) | (ratio > 1 - 1e-6)).astype(x.dtype)
     # A second moment rounded to zero would make the next step divide by eps alone.
     level = jnp.where(tiles == 0, 0, jnp.where(signed, level, jnp.maximum(level, 1)))
 

@@ -32,7 +32,7 @@ def round_with(
     """A neighbour of `x` that `dtype` can hold, with the derivative of `x` itself."""
     x = x.astype(jnp.float32)
     gap = spacing(x, dtype)
-    shift = lax.stop_gradient(to_integer(x / gap) * gap - x)
+    shift = lax.stop_gradient(to_integer(x * _inverse(gap)) * gap - x)
     return jnp.where(jnp.isfinite(x), x + shift, x)
 
 
@@ -47,7 +47,7 @@ def round_stochastically(x: Float[Array, "*shape"], dtype: Any, salt: Array) -> 
 @jax.jit(static_argnums=1)
 def split(x: Float32[Array, "*shape"], dtype: Any) -> tuple[Array, Int16[Array, "*shape"]]:
     """The nearest value of `dtype`, and the 16 bits that it leaves out."""
-    position = lax.stop_gradient(x) / spacing(x, dtype)
+    position = lax.stop_gradient(x) * _inverse(spacing(x, dtype))
     fraction = jnp.where(jnp.isfinite(x), position - jnp.round(position), 0)
     remainder = jnp.minimum(jnp.round(fraction * _PARTS), _PARTS // 2 - 1)
     return x.astype(dtype), remainder.astype(jnp.int16)
@@ -60,3 +60,9 @@ def join(rounded: Array, remainder: Int16[Array, "*shape"]) -> Float32[Array, "*
     # The grid is twice as fine just below a power of two as just above it.
     inward = jnp.sign(x) * fraction < 0
     return x + fraction * spacing(jnp.where(inward, x * (1 - 2.0**-12), x), rounded.dtype)
+
+
+def _inverse(power_of_two: Array) -> Array:
+    """Negate the exponent. XLA stores the result of a division rather than fuse it twice."""
+    bits = lax.bitcast_convert_type(power_of_two, jnp.int32)
+    return lax.bitcast_convert_type(0x7F000000 - bits, jnp.float32)

@@ -94,18 +94,18 @@ def same_shardings(function: Callable[..., Tree], like: Tree, *args: Any) -> Tre
     mesh = mesh_of(like)
     if mesh is None:
         return function(*args)
-    shardings = jax.tree.map(lambda x: NamedSharding(mesh, _spec(x)), like)
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, P(*_spec(x))), like)
     return _as_auto(function, mesh, shardings)(*args)
 
 
-def as_the_caller_sees_it(loss: Callable[[Named], Tree], params: Named) -> Callable[[Named], Tree]:
+def as_the_caller_sees_it(loss: Callable[[Named], Any], params: Named) -> Callable[[Named], Any]:
     """Let the user's loss, called from within an update, have its Explicit axes back."""
     mesh = mesh_of(params)
     if mesh is None or not mesh.explicit_axes:
         return loss
     specs = {name: jax.typeof(x).sharding.spec for name, x in params.items()}
 
-    def with_explicit_axes(params: Named) -> Tree:
+    def with_explicit_axes(params: Named) -> Any:
         if not get_abstract_mesh().auto_axes:
             return loss(params)
         return explicit_axes(loss, axes=mesh.explicit_axes, in_sharding=(specs,))(params)
@@ -113,14 +113,14 @@ def as_the_caller_sees_it(loss: Callable[[Named], Tree], params: Named) -> Calla
     return with_explicit_axes
 
 
-def _as_auto(function: Callable[..., Tree], mesh: Any, shardings: Any) -> Callable[..., Tree]:
+def _as_auto(function: Callable, mesh: Any, shardings: Any) -> Callable:
     if not mesh.explicit_axes:
         return function
 
     def explicit_part(sharding: NamedSharding) -> P:
         return P(*(tuple(a for a in _names(e) if a in mesh.explicit_axes) for e in sharding.spec))
 
-    def wrapped(*args: Any) -> Tree:
+    def wrapped(*args: Any) -> Any:
         with use_abstract_mesh(mesh.abstract_mesh):
             specs = jax.tree.map(explicit_part, shardings)
             return auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
@@ -133,19 +133,19 @@ def _constrained(
 ) -> Any:
     mesh = mesh_of((params, part))
 
+    over = part._layout.storage.shard_over
+
     def constrain(x: Array, spec: tuple) -> Array:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
 
     def constrain_slot(x: Array, name: str, axes: AxisMap) -> Array:
-        over = part._layout.storage.shard_over
-        # A full-size slot follows its gradient, or the place that the user gave it.
-        if over is None and x.shape == part._layout.trainable[name].shape:
-            return x
         return constrain(x, _slot_spec(x.shape, axes, specs[name], mesh, over))
 
     grads = {name: constrain(x, specs[name]) for name, x in grads.items()}
     params, part = update(part, grads, params)
     params = {name: constrain(x, specs[name]) for name, x in params.items()}
+    if over is None and not any(map(any, specs.values())):
+        return params, part  # nothing here shards the state, so it stays where the user put it
     return params, _map_slots(part, constrain_slot, lambda x: x)
 
 

@@ -25,7 +25,7 @@ def table(outermost: Part, rules: dict[str, str]) -> str:
         if _has_decay(part):
             decayed.update(filter(part._decays, part._plan.specs))
 
-    rows = [_HEADER]
+    rows: list[tuple[str, ...]] = [_HEADER]
     for name, param in layout.params.items():
         status = "frozen" if name in layout.frozen else "decayed" if name in decayed else "-"
         rows.append(

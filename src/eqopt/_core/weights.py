@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from . import noise, rounding
 from .annotations import Flag, Named, Scalar
-from .arrays import is_complex, is_half, working_dtype
+from .arrays import as_weak_as, is_complex, is_half, working_dtype
 from .control import select
 from .layout import Layout
 from .numerics import times
@@ -60,8 +60,7 @@ def stored_params(
             x = select(applied, rounding.round_stochastically(x, dtype, salt), old[name])
         elif is_half(dtype):
             x = select(applied, x.astype(dtype), old[name])
-        # `set` keeps a weak type, whose loss would make the caller's step trace again.
-        params[name] = old[name].at[...].set(x) if getattr(old[name], "weak_type", False) else x
+        params[name] = as_weak_as(old[name], x)
     return params, part._with(_remainder=remainder)
 
 

@@ -1,6 +1,6 @@
 """The base class of optimizers that are built around another."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,6 +21,10 @@ class AbstractWrapper(AbstractOptimizer):
     @property
     def count(self) -> Count:
         return self.inner.count
+
+    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
+        params, inner, applied = self.inner._apply(grads, params, context)
+        return params, self._with(inner=inner), applied
 
 
 def refuse(outer: Any, traits: Trait, reason: str, mend: str | None = None) -> None:
@@ -47,6 +51,14 @@ def refuse_loss_evaluation(outer: Any) -> None:
     )
 
 
+def refuse_owners_of_weights(outer: Any) -> None:
+    refuse(
+        outer,
+        Trait.OWNS_WEIGHTS,
+        "its state describes the weights that it returns, so nothing may move them",
+    )
+
+
 def apply_if(
     flag: Flag, opt: Any, grads: Named, params: Named, context: Context, apply: Any = None
 ) -> tuple[Named, Any, Flag]:
@@ -57,11 +69,12 @@ def apply_if(
     apply = apply or type(opt)._apply
     if flag is True:
         return apply(opt, grads, params, context)
+    structure = context.structure
     start = context.start if opt._having(Trait.NEEDS_LOSS) else None
 
     def body(carry: tuple, inputs: tuple) -> tuple:
         (params, opt, _), (grads, rate_scale) = carry, inputs
-        params, opt, applied = apply(opt, grads, params, Context(rate_scale, start))
+        params, opt, applied = apply(opt, grads, params, Context(structure, rate_scale, start))
         return params, opt, jnp.asarray(applied, bool)
 
     carry, inputs = (params, opt, jnp.array(False)), (grads, context.rate_scale)

@@ -1,0 +1,1 @@
+"""Save and load any tree as one safetensors file."""

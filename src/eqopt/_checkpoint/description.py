@@ -1,0 +1,52 @@
+"""What a checkpoint says about an optimizer besides its arrays."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from .._core.entries import setting_entries
+from .._core.hyper import Tunable, arguments
+from .._core.part import Part
+from .._core.selectors import Selection
+
+
+def describe(outermost: Part) -> dict[str, Any]:
+    return {
+        "classes": {prefix: type(part).__name__ for prefix, part in outermost._walk()},
+        "options": {
+            key: text for prefix, part in outermost._walk() for key, text in _options(part, prefix)
+        },
+        "hyperparameters": list(setting_entries(outermost)),
+    }
+
+
+def _options(module: Tunable, prefix: str) -> Iterator[tuple[str, str]]:
+    """Static fields, and the classes of schedules and projections."""
+    for field in arguments(module):
+        key, value = prefix + field.name, getattr(module, field.name)
+        if field.name.startswith("_"):
+            continue
+        if field.metadata.get("static"):
+            yield key, _text(value)
+            continue
+        items = (
+            {f"{key}.{i}": x for i, x in enumerate(value)}
+            if isinstance(value, tuple)
+            else {key: value}
+        )
+        for key, item in items.items():
+            if isinstance(item, Tunable) and not isinstance(item, Part):
+                yield key, type(item).__name__
+                yield from _options(item, f"{key}.")
+
+
+def _text(value: Any) -> str:
+    """The same in every process and release, so a function is only "a function"."""
+    if isinstance(value, Selection):
+        checksum = zlib.crc32("\n".join(sorted(value.names)).encode())
+        return f"{len(value.names)} parameters (checksum {checksum:08x})"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_text, value))})"
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    return "a function" if callable(value) else "an object"

@@ -1,0 +1,169 @@
+"""Turn a user's tree into named arrays, and back."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import PyTree
+
+from .._core.annotations import Tree, checked
+from .._core.arrays import as_weak_as, copied_like, dtype_of, is_array, is_numeric, placed_like
+from .._core.entries import entries, restored, setting_entries
+from .._core.mismatch import complain, differences
+from .._core.part import Part
+from .._core.paths import unique_names
+from . import file
+from .description import describe
+
+_MEND = "Build `like` as the saved run built its model and optimizer, init included."
+
+
+@checked
+def save(path: str | os.PathLike, tree: PyTree) -> None:
+    """Write a tree, usually `(model, opt)`, to one safetensors file.
+
+    Arrays, keys and Python numbers are saved; `load` takes all else from `like`. The
+    write is atomic: if it fails, an earlier file at `path` stays whole.
+
+    Example:
+        ```python
+        opt = eqopt.AdamW(1e-3).init(model)
+        eqopt.save("run.safetensors", (model, opt))
+        model, opt = eqopt.load("run.safetensors", (model, opt))
+        ```
+    """
+    arrays, optimizers = {}, {}
+    for name, leaf in _named(tree)[0].items():
+        own = {name: leaf} if is_numeric(leaf) else {}
+        if isinstance(leaf, Part):
+            own = {f"{name}/{key}": x for key, x in entries(leaf, decoded=False).items()}
+            optimizers[name] = describe(leaf)
+        if clashes := arrays.keys() & own.keys():
+            raise ValueError(f"Two parts of the tree would both be saved as {min(clashes)}.")
+        arrays |= own
+    for name, x in arrays.items():
+        _require_values(name, x)
+    file.write(Path(path), arrays, {"optimizers": optimizers})
+
+
+@checked
+def load(path: str | os.PathLike, like: Tree, *, hyperparameters: str = "saved") -> Tree:
+    """Read a file that `save` wrote, into a tree shaped and placed like `like`.
+
+    Args:
+        path: The file.
+        like: The tree as a new run would build it. It may be abstract, from
+            `eqx.filter_eval_shape`.
+        hyperparameters: `"saved"`, or `"current"` to keep the hyperparameters, schedules
+            and options of `like`.
+
+    Raises:
+        TypeError: The file holds another optimizer, model, shape or dtype.
+        ValueError: The file is truncated, foreign, or from a newer release.
+    """
+    if hyperparameters not in ("saved", "current"):
+        raise ValueError(f'hyperparameters must be "saved" or "current", not {hyperparameters!r}.')
+    arrays, header = file.read(Path(path))
+    leaves, treedef = _named(like)
+    optimizers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Part)}
+    _check_optimizers(path, header["optimizers"], optimizers, hyperparameters == "saved")
+
+    own = {
+        name: {
+            key.removeprefix(f"{name}/"): arrays.pop(key)
+            for key in list(arrays)
+            if key.startswith(f"{name}/") and key not in leaves
+        }
+        for name in optimizers
+    }
+    plain = {name: x for name, x in leaves.items() if is_numeric(x)}
+    expected = {name: x if is_array(x) else np.asarray(x) for name, x in plain.items()}
+    complain(f"{path} does not fit `like`", differences(expected, arrays, _dtypes_fit), _MEND)
+
+    leaves |= {name: _leaf_like(old, arrays[name]) for name, old in plain.items()}
+    for name, opt in optimizers.items():
+        if hyperparameters == "current":
+            dropped = header["optimizers"][name]["hyperparameters"]
+            own[name] = {
+                k: x for k, x in own[name].items() if k not in dropped
+            } | _current_settings(opt)
+        leaves[name] = restored(opt, own[name], f"The optimizer in {path}")
+    return treedef.unflatten(leaves.values())
+
+
+def _named(tree: PyTree) -> tuple[dict[str, Any], Any]:
+    def is_optimizer(x: Any) -> bool:
+        return isinstance(x, Part) and x._layout is not None
+
+    found, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_optimizer)
+    names = unique_names([path for path, _ in found], root="root")
+    return {name: leaf for name, (_, leaf) in zip(names, found, strict=True)}, treedef
+
+
+def _require_values(name: str, held: Any) -> None:
+    for x in jax.tree.leaves(held):
+        if isinstance(x, Tracer | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name} is abstract. Call save outside jit, on real arrays.")
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            raise ValueError(f"{name} is spread over several processes. Save such runs with Orbax.")
+
+
+def _check_optimizers(
+    path: Any, saved: dict[str, Any], like: dict[str, Part], with_options: bool
+) -> None:
+    def flat(descriptions: dict[str, Any], section: str) -> dict[str, str]:
+        return {
+            f"{name}/{key}".rstrip("/"): text
+            for name, d in descriptions.items()
+            for key, text in d[section].items()
+        }
+
+    def compare(section: str, mend: str, in_file_only: bool = False) -> None:
+        theirs, ours = flat(saved, section), flat(current, section)
+        keys = [
+            key
+            for key in (theirs if in_file_only else theirs | ours)
+            if theirs.get(key) != ours.get(key)
+        ]
+        lines = (
+            f"{key}: the file has {theirs.get(key, 'none')}, `like` has {ours.get(key, 'none')}"
+            for key in keys
+        )
+        complain(f"{path} holds another optimizer", lines, mend)
+
+    current = {name: describe(opt) for name, opt in like.items()}
+    compare("classes", _MEND)
+    if with_options:
+        # An option that the file lacks is newer than it, or belongs to a schedule that a number replaced.
+        compare(
+            "options",
+            'Construct it as before, or pass hyperparameters="current".',
+            in_file_only=True,
+        )
+
+
+def _current_settings(opt: Part) -> dict[str, Any]:
+    settings = setting_entries(opt)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in settings.values()):
+        raise TypeError(
+            'hyperparameters="current" needs their values, so the optimizer in `like` cannot be abstract.'
+        )
+    return settings
+
+
+def _dtypes_fit(like: Any, saved: Any) -> bool:
+    # jit turns Python numbers into 32-bit arrays, so either side may hold either form.
+    return saved.dtype == like.dtype or (like.shape == () and dtype_of(saved) == dtype_of(like))
+
+
+def _leaf_like(old: Any, saved: Any) -> Any:
+    if not is_array(old):
+        return saved.item()
+    if isinstance(old, np.ndarray | np.generic):
+        return saved.astype(old.dtype) if isinstance(old, np.ndarray) else old.dtype.type(saved)
+    if isinstance(saved, jax.Array):  # a key
+        return placed_like(saved, old)
+    return placed_like(as_weak_as(old, copied_like(saved, old)), old)

@@ -1,0 +1,151 @@
+"""Sets that `eqopt.Projected` can keep parameters in.
+
+Each takes the nearest point of its set. The balls and the simplex treat the parameters
+that they are given as one long vector.
+"""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from ._core.annotations import Named, Scalar
+from ._core.arrays import is_complex, is_half, is_traced, widest_real_dtype
+from ._core.hyper import Hyper, Tunable, hyper
+from ._core.numerics import divide, global_norm, times, total
+from ._core.rounding import round_with
+
+__all__ = ["Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
+
+
+class AbstractProjection(Tunable):
+    @abc.abstractmethod
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        """The projection. It must stay in the set when rounded to the model's `dtypes`."""
+
+
+def _as_bound(bound: ArrayLike) -> Any:
+    return bound if isinstance(bound, jax.Array) else np.array(bound, np.float64)
+
+
+class Box(AbstractProjection):
+    """Each element between `lower` and `upper`.
+
+    Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. In
+    half precision they round inward. Real and imaginary parts are bounded separately.
+    """
+
+    lower: ArrayLike = eqx.field(converter=_as_bound)
+    upper: ArrayLike = eqx.field(converter=_as_bound)
+
+    def _check_together(self) -> None:
+        bounds = self.lower, self.upper
+        if not is_traced(bounds) and not np.all(np.less_equal(*bounds)):
+            raise ValueError(f"Box needs lower <= upper, but got {self.lower} and {self.upper}.")
+
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        for name, x in params.items():
+            for shape in map(jnp.shape, (self.lower, self.upper)):
+                pairs = zip(reversed(shape), reversed(x.shape), strict=False)
+                if len(shape) > x.ndim or any(n not in (1, m) for n, m in pairs):
+                    raise TypeError(
+                        f"A bound of shape {shape} does not broadcast to {name}, of shape {x.shape}."
+                    )
+        return {n: _clipped(x, self.lower, self.upper, dtypes[n]) for n, x in params.items()}
+
+
+class NonNegative(AbstractProjection):
+    """Each element at least 0."""
+
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        return {name: _clipped(x, 0, math.inf, dtypes[name]) for name, x in params.items()}
+
+
+class L2Ball(AbstractProjection):
+    """A Euclidean norm of at most `radius`."""
+
+    radius: Hyper = hyper(1.0, at_least=0)
+
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        return _shrunk_to(self.radius, global_norm(params.values()), params, dtypes)
+
+
+class L1Ball(AbstractProjection):
+    """A sum of magnitudes of at most `radius`, which gives exact zeros.
+
+    Duchi et al., Efficient projections onto the l1-ball for learning in high dimensions, 2008.
+    """
+
+    radius: Hyper = hyper(1.0, at_least=0)
+
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        sizes = {name: jnp.abs(x) for name, x in params.items()}
+        is_inside = _sum(sizes) <= self.radius.astype(_sum(sizes).dtype)
+        reduced = _onto_simplex(sizes, self.radius)
+        params = {
+            name: jnp.where(is_inside, x, x * divide(reduced[name], sizes[name]))
+            for name, x in params.items()
+        }
+        return _shrunk_to(
+            self.radius, _sum({n: jnp.abs(x) for n, x in params.items()}), params, dtypes
+        )
+
+
+class Simplex(AbstractProjection):
+    """Non-negative elements that add up to `total`, as nearly as their dtype allows."""
+
+    total: Hyper = hyper(1.0, above=0)
+
+    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+        for name, x in params.items():
+            if is_complex(x.dtype):
+                raise TypeError(f"Simplex takes real parameters, but {name} is {x.dtype}.")
+        return _onto_simplex(params, self.total)
+
+
+def _clipped(x: Array, lower: ArrayLike, upper: ArrayLike, dtype: Any) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(*(_clipped(part, lower, upper, part.dtype) for part in (x.real, x.imag)))
+
+    def inward(bound: ArrayLike, to_integer: Callable[[Array], Array]) -> Array:
+        bound = jnp.asarray(bound).astype(x.dtype)
+        return jnp.broadcast_to(
+            round_with(to_integer, bound, dtype) if is_half(dtype) else bound, x.shape
+        )
+
+    return jnp.clip(x, inward(lower, jnp.ceil), inward(upper, jnp.floor))
+
+
+def _shrunk_to(radius: Scalar, size: Scalar, params: Named, dtypes: dict[str, Any]) -> Named:
+    """Scale down to `radius`, less a margin for all the rounding that is still to come."""
+    storage = max((float(jnp.finfo(d).eps) for d in dtypes.values() if is_half(d)), default=0.0)
+    arithmetic = 2 * max(float(jnp.finfo(x.dtype).eps) for x in params.values())
+    limit = radius.astype(size.dtype) * (1 - storage)
+    factor = jnp.where(size <= limit, 1, divide(limit * (1 - arithmetic), size))
+    return {name: times(factor, x) for name, x in params.items()}
+
+
+def _sum(params: Named) -> Scalar:
+    return total(map(jnp.sum, params.values()))
+
+
+def _onto_simplex(params: Named, mass: Scalar) -> Named:
+    """Subtract the one threshold after which the positive parts add up to `mass`."""
+    dtype = widest_real_dtype(x.dtype for x in params.values())
+    flat: Float[Array, " n"] = jnp.concatenate([x.ravel().astype(dtype) for x in params.values()])
+    if flat.size == 0:
+        return params
+    top = jnp.max(flat)  # measured from here, large entries do not swamp the mass
+    sums = jnp.cumsum(jnp.sort(flat - top, descending=True))
+    threshold = jnp.max((sums - mass.astype(dtype)) / jnp.arange(1, flat.size + 1, dtype=dtype))
+    return {
+        name: jnp.maximum(x.astype(dtype) - top - threshold, 0).astype(x.dtype)
+        for name, x in params.items()
+    }
