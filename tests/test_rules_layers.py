@@ -28,8 +28,13 @@ def linear(weight, bias):
 def test_stacked_layers_behave_as_separate_ones(opt):
     # The stack is the longest axis, so Adafactor would pick it if it could.
     params, grads = random_problem(shapes={"weight": (5, 4, 3), "bias": (5, 4)}, steps=5)
-    together, _ = trajectory(opt, linear(**params), linear(**grads))
-    apart = jax.vmap(lambda p, g: trajectory(opt, p, g)[0], (0, 1), 1)(params, grads)
+
+    @jax.jit
+    def both(params, grads):
+        together, _ = trajectory(opt, linear(**params), linear(**grads))
+        return together, jax.vmap(lambda p, g: trajectory(opt, p, g)[0], (0, 1), 1)(params, grads)
+
+    together, apart = both(params, grads)
     assert_close({"weight": together.weight, "bias": together.bias}, apart, 1e-5)
 
 
