@@ -40,7 +40,7 @@ from ._wrappers.modifiers import Cautious, CautiousDecay, Hyperball
 from ._wrappers.multi_steps import MultiSteps
 from ._wrappers.plateau import ReduceOnPlateau
 from ._wrappers.projected import Projected
-from ._wrappers.sam import SAM, _v
+from ._wrappers.sam import SAM
 
 __all__ = [
     "ADOPT",
@@ -111,7 +111,6 @@ __all__ = [
     "Trace",
     "Yogi",
     "ZeroNans",
-    "_v",
     "hyper",
     "load",
     "projections",

@@ -15,7 +15,7 @@ from ._core.fresh import holding
 from ._core.numerics import increment, times
 from ._core.objective import Context
 from ._core.optimizer import AbstractOptimizer
-from ._core.part import Trait, managed, tracked
+from ._core.part import Trait, tracked, unset
 from ._core.paths import Flat, Structure, dotted
 from ._core.rule import AbstractTreeRule
 from ._core.selectors import Catalogue, Selector
@@ -48,7 +48,8 @@ class FromOptax(AbstractTreeRule):
     needs_loss: bool = eqx.field(static=True, default=False)
 
     _shared: dict[str, Any] = tracked(None)  # the state that belongs to no one parameter
-    _structure: Structure = managed(static=True)  # the model's, during init only
+    # The model's, during init only.
+    _structure: Structure = eqx.field(init=False, default_factory=unset, static=True)
 
     def _check_together(self) -> None:
         if not all(callable(getattr(self.tx, method, None)) for method in ("init", "update")):

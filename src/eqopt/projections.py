@@ -56,7 +56,7 @@ class Box(AbstractProjection):
                 pairs = zip(reversed(shape), reversed(x.shape), strict=False)
                 if len(shape) > x.ndim or any(n not in (1, m) for n, m in pairs):
                     raise TypeError(
-                        f"A bound of shape {shape} does not broadcast to {name}, of shape {x.shape}."
+                        f"A bound of shape {shape} does not broadcast to {name}, {x.shape}."
                     )
         return {n: _clipped(x, self.lower, self.upper, dtypes[n]) for n, x in params.items()}
 

@@ -137,7 +137,7 @@ def _check_optimizers(
     current = {name: describe(opt) for name, opt in like.items()}
     compare("classes", _MEND)
     if with_options:
-        # An option that the file lacks is newer than it, or belongs to a schedule that a number replaced.
+        # An option that the file lacks is newer than it, or is that of a replaced schedule.
         compare(
             "options",
             'Construct it as before, or pass hyperparameters="current".',
@@ -149,7 +149,7 @@ def _current_settings(opt: Part) -> dict[str, Any]:
     settings = setting_entries(opt)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in settings.values()):
         raise TypeError(
-            'hyperparameters="current" needs their values, so the optimizer in `like` cannot be abstract.'
+            'hyperparameters="current" needs their values, so `like` cannot be abstract.'
         )
     return settings
 

@@ -90,12 +90,12 @@ def check_types(part: Part, grads: Named, params: Named) -> None:
         _shapes_agree({n: grads[n] for n in chunk}, {n: params[n] for n in chunk})
 
 
+_SameShapes = PyTree[Inexact[Array, "?*shape"], "T"]  # pyright: ignore[reportUndefinedVariable]
+
+
 @jaxtyped(typechecker=beartype)
-def _shapes_agree(
-    grads: PyTree[Inexact[Array, "?*shape"], " T"],
-    params: PyTree[Inexact[Array, "?*shape"], " T"],
-) -> None:
-    pass
+def _shapes_agree(grads: _SameShapes, params: _SameShapes) -> None:
+    """Raises unless both have one structure, and equal shapes leaf by leaf."""
 
 
 @functools.lru_cache(maxsize=256)

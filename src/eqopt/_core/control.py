@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from .annotations import Flag, Tree
 from .arrays import is_traced
@@ -67,7 +68,7 @@ def _varying_like_result(body: Callable, flag: Any, carry: Tree, inputs: Any) ->
 
     leaves, treedef = jax.tree.flatten(jax.tree.map(lambda x: _varying_like(x, flag), carry))
     while True:
-        results = jax.eval_shape(lambda: jax.tree.leaves(body(treedef.unflatten(leaves), inputs)))
+        results = jax.make_jaxpr(body)(treedef.unflatten(leaves), inputs).out_avals
         widened = list(map(_varying_like, leaves, results))
         if all(a is b for a, b in zip(widened, leaves, strict=True)):
             return treedef.unflatten(leaves)
@@ -75,5 +76,8 @@ def _varying_like_result(body: Callable, flag: Any, carry: Tree, inputs: Any) ->
 
 
 def _varying_like(x: Any, other: Any) -> Any:
-    missing = jax.typeof(other).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    def varying(y: Any) -> frozenset:
+        return (y if isinstance(y, ShapedArray) else jax.typeof(y)).manual_axis_type.varying
+
+    missing = varying(other) - varying(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x

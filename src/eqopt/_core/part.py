@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -36,27 +36,29 @@ class Trait(enum.Flag):
     OWNS_WEIGHTS = enum.auto()  # breaks if another part does that
 
 
-def managed(blank: Callable[[], Any] = lambda: None, *, static: bool = False) -> Any:
-    """Declare a field that `init` fills."""
-    return eqx.field(init=False, default_factory=blank, static=static)
-
-
-def tracked(start: bool | int | float | None) -> Any:
+def tracked(start: bool | int | float | None, *, init: Literal[False] = False) -> Any:
     """Declare a scalar of state that `init` sets to `start`, or `_start` does if None."""
+    blank = None  # Equinox warns about floats in fields that a constructor does not take
     if isinstance(start, int):
-        blank = np.array(start, bool if isinstance(start, bool) else np.int32)
-        return eqx.field(init=False, default_factory=blank.copy, metadata={"start": blank})
-    return eqx.field(init=False, default_factory=lambda: None, metadata={"start": start})
+        start = blank = np.array(start, bool if isinstance(start, bool) else np.int32)
+    return eqx.field(init=init, default_factory=lambda: blank, metadata={"start": start})
 
 
+def unset() -> Any:
+    """The default of a field that `init` fills. A plain default would stay on the class."""
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, tracked))
 class Part(Tunable):
     """One node in a stack of optimizers and transforms."""
 
-    state: State = managed(dict)
-    _joined: tuple[Count, ...] = managed(tuple)  # the count at which each cohort joined
-    _remainder: Named = managed(dict)  # low bits of half-precision weights; outermost only
-    _plan: Plan = managed(static=True)
-    _layout: Layout = managed(static=True)
+    state: State = eqx.field(init=False, default_factory=dict)
+    # The count at which each cohort joined.
+    _joined: tuple[Count, ...] = eqx.field(init=False, default_factory=tuple)
+    # The low bits of half-precision weights, in the outermost part only.
+    _remainder: Named = eqx.field(init=False, default_factory=dict)
+    _plan: Plan = eqx.field(init=False, default_factory=unset, static=True)
+    _layout: Layout = eqx.field(init=False, default_factory=unset, static=True)
 
     # Whether `Storage` may pack and compress `state`.
     _follows_storage: ClassVar[bool] = False

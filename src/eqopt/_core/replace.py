@@ -39,7 +39,7 @@ def _within_group(parts: dict[str, Part], group: str) -> dict[str, Part]:
     matches = [group] if group in known else [path for path in known if path.endswith(f"/{group}")]
     if len(matches) != 1:
         raise TypeError(
-            f"group={group!r} does not name one group. The groups are: {', '.join(known) or 'none'}."
+            f"group={group!r} does not name one group. There are: {', '.join(known) or 'none'}."
         )
     return {
         prefix: part

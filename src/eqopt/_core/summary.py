@@ -5,9 +5,8 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
-from .arrays import is_array, is_traced
+from .arrays import is_traced
 from .part import Part
 
 _HEADER = ("name", "shape", "role", "rule", "status", "state bytes")
@@ -43,14 +42,11 @@ def table(outermost: Part, rules: dict[str, str]) -> str:
         "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
     ]
 
-    trainable, frozen = (
-        sum(math.prod(p.shape) for p in params.values())
-        for params in (layout.trainable, layout.frozen)
-    )
-    lines.append(
-        f"total: {trainable:,} trainable and {frozen:,} frozen values, {size.total():,} bytes of state"
-    )
-    return "\n".join(lines)
+    def values(params: dict[str, Any]) -> int:
+        return sum(math.prod(param.shape) for param in params.values())
+
+    counts = f"{values(layout.trainable):,} trainable and {values(layout.frozen):,} frozen values"
+    return "\n".join([*lines, f"total: {counts}, {size.total():,} bytes of state"])
 
 
 def _bytes(tree: Any) -> int:
@@ -58,6 +54,7 @@ def _bytes(tree: Any) -> int:
 
 
 def _has_decay(part: Part) -> bool:
-    rate: Any = getattr(part, "weight_decay", getattr(part, "weight_decay_rate", None))
-    is_known = is_array(rate) and not is_traced(rate) and not isinstance(rate, jax.ShapeDtypeStruct)
-    return bool(np.any(rate)) if is_known else rate is not None
+    rate = getattr(part, "weight_decay", getattr(part, "weight_decay_rate", None))
+    if isinstance(rate, jax.Array) and not is_traced(rate):
+        return bool(rate.any())
+    return rate is not None

@@ -35,7 +35,8 @@ class Chain(AbstractWrapper):
             )
             raise TypeError(
                 "Chain takes any number of transforms and then exactly one optimizer, as in "
-                f"Chain(ClipByGlobalNorm(1.0), Adam(1e-3)), but got: {', '.join(names) or 'nothing'}."
+                f"Chain(ClipByGlobalNorm(1.0), Adam(1e-3)), "
+                f"but got: {', '.join(names) or 'nothing'}."
             )
         super().__init__(parts[-1])
         self.transforms = transforms
@@ -47,7 +48,7 @@ class Chain(AbstractWrapper):
                 refuse(
                     self,
                     Trait.GUARDS,
-                    f"a NaN would spoil the state of {type(transform).__name__} before the guard saw it",
+                    f"a NaN would spoil the state of {type(transform).__name__} first",
                 )
 
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:

@@ -1,0 +1,38 @@
+# Each target makes the virtual environment that it needs, under .venv/.
+PYTHON ?= python3
+VENVS ?= .venv
+TESTS ?= tests
+
+.PHONY: demo test test-oracles test-package lint docs notebooks bench
+
+demo: $(VENVS)/demo/ready
+	$(<D)/bin/python examples/digits.py
+
+test: $(VENVS)/test/ready
+	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 $(TESTS)
+
+test-oracles: $(VENVS)/oracles/ready
+	$(<D)/bin/python -m pytest -q tests/oracles
+
+test-package:
+	PYTHON=$(PYTHON) bash .ci/package
+
+lint: $(VENVS)/lint/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/pyright --pythonpath $(<D)/bin/python src
+
+docs: $(VENVS)/docs/ready
+	$(<D)/bin/mkdocs build --strict
+
+notebooks: $(VENVS)/docs/ready
+	PATH="$(abspath $(<D))/bin:$$PATH" jupyter execute --timeout 120 $(NOTEBOOK_FLAGS) notebooks/*.ipynb
+
+bench: $(VENVS)/bench/ready
+	$(<D)/bin/python -m benchmarks.speed
+
+.PRECIOUS: $(VENVS)/%/ready
+$(VENVS)/%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@

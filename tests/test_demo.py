@@ -1,0 +1,5 @@
+from examples.digits import held_out_accuracy
+
+
+def test_the_demo_reaches_96_percent(lenient):
+    assert held_out_accuracy() >= 0.96
