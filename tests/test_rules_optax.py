@@ -103,15 +103,6 @@ SHAPES = {"tensor": (4, 2, 3)}
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation():
-    """These tests compile many small programs, and run each of them once."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture(autouse=True)
 def adafactor_decay_at_full_precision(monkeypatch):
     """optax works out Adafactor's decay in float32, whatever the parameters' dtype."""
     scale = functools.partial(
