@@ -63,17 +63,17 @@ def batches(
 
 
 class Block(eqx.Module):
-    attention_norm: eqx.nn.LayerNorm
+    attention_norm: eqx.nn.RMSNorm
     attention: eqx.nn.MultiheadAttention
-    mlp_norm: eqx.nn.LayerNorm
+    mlp_norm: eqx.nn.RMSNorm
     up: eqx.nn.Linear
     down: eqx.nn.Linear
 
     def __init__(self, size: Size, key: PRNGKeyArray):
         keys = jax.random.split(key, 3)
-        self.attention_norm = eqx.nn.LayerNorm(size.width)
+        self.attention_norm = eqx.nn.RMSNorm(size.width, use_bias=False)
         self.attention = eqx.nn.MultiheadAttention(size.heads, size.width, key=keys[0])
-        self.mlp_norm = eqx.nn.LayerNorm(size.width)
+        self.mlp_norm = eqx.nn.RMSNorm(size.width, use_bias=False)
         self.up = eqx.nn.Linear(size.width, 4 * size.width, key=keys[1])
         self.down = eqx.nn.Linear(4 * size.width, size.width, key=keys[2])
 
@@ -81,7 +81,7 @@ class Block(eqx.Module):
         h = jax.vmap(self.attention_norm)(x)
         x = x + self.attention(h, h, h, mask=jnp.tri(len(x), dtype=bool))
         h = jax.vmap(self.mlp_norm)(x)
-        return x + jax.vmap(self.down)(jax.nn.gelu(jax.vmap(self.up)(h)))
+        return x + jax.vmap(self.down)(jax.nn.relu(jax.vmap(self.up)(h)))
 
 
 class Transformer(eqx.Module):
@@ -90,19 +90,20 @@ class Transformer(eqx.Module):
     tokens: eqx.nn.Embedding
     positions: eqx.nn.Embedding
     blocks: list[Block]
-    norm: eqx.nn.LayerNorm
+    norm: eqx.nn.RMSNorm
     head: eqx.nn.Linear
 
     def __init__(self, vocabulary: int, size: Size, key: PRNGKeyArray):
         keys = jax.random.split(key, size.depth + 3)
 
         def embedding(rows: int, key: PRNGKeyArray) -> eqx.nn.Embedding:
-            return eqx.nn.Embedding(weight=0.02 * jax.random.normal(key, (rows, size.width)))
+            # The usual 0.02 would slow AdamW down on a model this small.
+            return eqx.nn.Embedding(weight=0.5 * jax.random.normal(key, (rows, size.width)))
 
         self.tokens = embedding(vocabulary, keys[0])
         self.positions = embedding(size.context, keys[1])
         self.blocks = [Block(size, key) for key in keys[3:]]
-        self.norm = eqx.nn.LayerNorm(size.width)
+        self.norm = eqx.nn.RMSNorm(size.width, use_bias=False)
         self.head = eqx.nn.Linear(size.width, vocabulary, key=keys[2])
 
     def __call__(self, text: Int[Array, " context"]) -> Float[Array, "context vocabulary"]:
