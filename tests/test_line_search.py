@@ -172,9 +172,8 @@ def test_a_non_finite_pair_is_not_stored(template):
 
 def test_an_ascent_that_rounding_hides_is_refused():
     x = jnp.ones(3)
-    new, _, _ = (
-        eqopt.Backtracking(Ascent(1e-3), 3, True).init(x).descend(lambda x: 1e9 + bowl(x), x)
-    )
+    opt = eqopt.Backtracking(Ascent(1e-3), 3, True).init(x)
+    new, _, _ = opt.descend(lambda x: 1e9 + bowl(x), x)
     assert_same_bits(new, x)
 
 
@@ -273,6 +272,19 @@ def test_vmap_equals_each_run(template):
     assert len(set(expected[1]["search_trials"])) == 3
 
 
+@each_search
+def test_explicitly_sharded_parameters(template):
+    def loss(x):
+        return jnp.sum(jnp.cosh(x - 0.3))
+
+    x = jnp.arange(4.0)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        sharded = jax.device_put(x, jax.P("data"))
+        new, opt, _ = jax.jit(lambda x, opt: opt.descend(loss, x))(sharded, template.init(sharded))
+    assert new.sharding == opt.state["grad"]["params"].sharding == sharded.sharding
+    assert loss(np.asarray(new)) < loss(x)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -311,10 +323,8 @@ def test_the_stored_pair_replaces_an_evaluation(template, compiled):
     value_and_grad = eqx.filter_jit(value_and_grad) if compiled else value_and_grad
     opt = template.init(model)
     for _ in range(2):
-        pair, expected = (
-            value_and_grad(model, x, state=opt),
-            eqx.filter_value_and_grad(unfiltered)(model, x),
-        )
+        pair = value_and_grad(model, x, state=opt)
+        expected = eqx.filter_value_and_grad(unfiltered)(model, x)
         assert jax.tree.structure(pair) == jax.tree.structure(expected)
         assert_close(pair, expected, 1e-6)
         plain = opt.descend(unfiltered, model, x)[0]

@@ -22,7 +22,7 @@ from .._search.stored import AbstractSearch
 from .._search.wolfe import Conditions, wolfe_search
 
 _ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
-_PATIENCE = 20  # how many steps may go by the slope alone between two falls beyond that
+_PATIENCE = 100  # how many steps may go by the slope alone between two falls beyond that
 
 
 class LBFGS(AbstractSearch, AbstractTreeRule):
@@ -102,9 +102,8 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
         moved = line.kept(self._layout, line.along(params, outcome.step, direction))
         moved = select(outcome.found, moved, params)
         outcome = line.differentiable(outcome, start.objective, moved)
-        rule = _updated(
-            self, _Position(params, start.value, start.grads), moved, direction, outcome
-        )
+        before = _Position(params, start.value, start.grads)
+        rule = _updated(self, before, moved, direction, outcome)
         return moved, rule, ~rule._search_failed
 
     def _memory(self) -> "_Memory":
@@ -126,7 +125,7 @@ class _Memory(NamedTuple):
 
 @jax.jit
 def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Named:
-    """$-\\eta H g$, by the two-loop recursion."""
+    """`-rate * H @ grads`, by the two-loop recursion."""
     if not grads:
         return {}
     size = len(jax.tree.leaves(memory)[0])
@@ -157,9 +156,8 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Nam
         divide(divide(curvatures[newest], y_norm), y_norm),
         1 / jnp.maximum(global_norm(grads.values()), 1),
     )
-    r, _ = lax.scan(
-        restore, {n: times(scale, x) for n, x in q.items()}, (rows, weights, curvatures)
-    )
+    r = {name: times(scale, x) for name, x in q.items()}
+    r, _ = lax.scan(restore, r, (rows, weights, curvatures))
     return {name: times(-rate, x) for name, x in r.items()}
 
 
@@ -182,18 +180,26 @@ def _updated(
     def remember(rows: Array, new: Array) -> Array:
         return rows.at[row].set(jnp.where(learns, new, rows[row]))
 
-    fall = start.value - outcome.value.astype(start.value.dtype)
-    idle_steps = jnp.where(fall <= 0, increment(rule._idle_steps), rule._idle_steps)
-    idle_steps = jnp.where(fall > _rounding_error(start.value), 0, idle_steps)
+    idle_steps = _idle_steps(rule._idle_steps, start, s, outcome.value)
     return (
         rule._with(
             _count=jnp.where(is_sound, increment(rule.count), rule.count),
             _pairs=jnp.where(is_sound & failed, 0, pairs),
-            _idle_steps=jnp.where(has_moved, idle_steps, rule._idle_steps),
+            _idle_steps=jnp.where(is_sound, idle_steps, rule._idle_steps),
         )
         ._with_slots(**jax.tree.map(remember, rule._memory(), _Memory(s, y))._asdict())
         ._after(outcome._replace(found=~failed), start.value.dtype)
     )
+
+
+def _idle_steps(so_far: Count, start: _Position, move: Named, value: Scalar) -> Count:
+    """Count the steps that the value did not vouch for, so that they come to an end."""
+    fall = start.value - value.astype(start.value.dtype)
+    # A move within the last bits of the parameters shows that the slope is mere noise too.
+    last_bits = (16 * jnp.finfo(x.dtype).eps * x for x in start.params.values())
+    is_noise = global_norm(move.values()) <= global_norm(last_bits)
+    idle_steps = jnp.where(fall > 0, so_far, so_far + jnp.where(is_noise, _PATIENCE // 5, 1))
+    return jnp.where(fall > _rounding_error(start.value), 0, jnp.minimum(idle_steps, _PATIENCE))
 
 
 def _rounding_error(value: Scalar) -> Scalar:
