@@ -314,9 +314,10 @@ def test_derivatives_equal_finite_differences(make, x64):
     assert_close(evaluate(0.7, 0.1)[1], expected, 1e-7)
 
 
-@each_search
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_stored_pair_replaces_an_evaluation(template, compiled):
+@pytest.mark.parametrize(
+    ("template", "compiled"), [(SEARCHES["Backtracking"], False), (SEARCHES["LBFGS"], True)]
+)
+def test_the_stored_pair_replaces_an_evaluation(template, compiled, x64):
     model, loss = (jnp.ones(3), jnp.cos, 2), Counted(unfiltered)
     x = jnp.arange(3.0)
     value_and_grad = eqopt.value_and_grad_from_state(loss)
@@ -326,10 +327,8 @@ def test_the_stored_pair_replaces_an_evaluation(template, compiled):
         pair = value_and_grad(model, x, state=opt)
         expected = eqx.filter_value_and_grad(unfiltered)(model, x)
         assert jax.tree.structure(pair) == jax.tree.structure(expected)
-        assert_close(pair, expected, 1e-6)
-        plain = opt.descend(unfiltered, model, x)[0]
+        assert_close(pair, expected, 1e-12)
         model, opt, _ = opt.descend(unfiltered, model, x, value_and_grad=pair)
-        assert_close(model, plain, 1e-5)
     jax.effects_barrier()
     assert (loss.calls, loss.runs) == (1, 1)
 

@@ -95,8 +95,8 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
         direction = _direction(self._memory(), self._pairs, grads, now.learning_rate)
         start = line.traced_once(context.start, params, direction)
 
-        slack = jnp.where(self._idle_steps < _PATIENCE, _rounding_error(start.value), 0)
-        conditions = Conditions(now.slope_rtol, now.curv_rtol, slack, now.max_steps)
+        slack, must_fall = _rounding_error(start.value), self._idle_steps >= _PATIENCE
+        conditions = Conditions(now.slope_rtol, now.curv_rtol, slack, must_fall, now.max_steps)
         outcome = wolfe_search(start, params, direction, conditions)
 
         moved = line.kept(self._layout, line.along(params, outcome.step, direction))

@@ -24,7 +24,8 @@ _MARGIN = 0.1  # the part of a bracket, at either end, in which no trial falls
 class Conditions(NamedTuple):
     slope_rtol: Scalar
     curv_rtol: Scalar
-    slack: Scalar  # how far rounding may lift the loss
+    slack: Scalar  # a smaller change of the loss may be mere rounding
+    must_fall: Bool[Array, ""]  # accept no rise, even within the slack
     max_steps: Count
 
 
@@ -90,8 +91,10 @@ def _narrowed(
     rise = trial.value - origin.value
     armijo = rise < slope_rtol * trial.step * origin.slope
     # Where rounding hides the change in value, the slope still tells (Hager and Zhang).
-    blurred = (abs(rise) < slack) & (trial.slope <= (2 * slope_rtol - 1) * origin.slope)
-    improves = all_finite(trial) & (armijo | blurred) & (trial.value <= best.value + slack)
+    by_slope = trial.slope <= (2 * slope_rtol - 1) * origin.slope
+    by_slope &= (rise < 0) | ~conditions.must_fall
+    is_enough = jnp.where(abs(rise) < slack, by_slope, armijo)
+    improves = all_finite(trial) & is_enough & (trial.value <= best.value + slack)
     is_flat = abs(trial.slope) <= -curv_rtol * origin.slope
     overshot = (trial.slope > 0) == (search.bound.step > trial.step)
 
