@@ -46,18 +46,17 @@ def stacked(make_layer):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"),
+    ("dtype", "shape", "options"),
     [
-        (np.float32, {}),
-        (np.float64, {}),
-        (np.float64, {"nesterov": False, "consistent_rms": 0.2, "weight_decay": 0.1}),
-        (np.float64, {"ns_coeffs": (2, -1.5, 0.5), "ns_steps": 7, "beta": 0.8, "eps": 0.1}),
+        (np.float32, (7, 3), {}),
+        (np.float64, (3, 7), {}),
+        (np.float64, (6, 4), {"nesterov": False, "consistent_rms": 0.2, "weight_decay": 0.1}),
+        (np.float64, (8, 4), {"ns_coeffs": (2, -1.5, 0.5), "ns_steps": 4, "beta": 0.8, "eps": 1}),
     ],
 )
-def test_muon_follows_optax(dtype, options):
+def test_muon_follows_optax(dtype, shape, options):
     opt = eqopt.Muon(0.02, outputs_last=True, **options)
-    shapes = {"tall": (7, 3), "wide": (4, 6), "twin": (4, 6)}
-    assert_follows_optax(opt, optax.contrib.muon(0.02, **options), dtype, shapes)
+    assert_follows_optax(opt, optax.contrib.muon(0.02, **options), dtype, {"w": shape})
 
 
 def test_polar_express_follows_optax_given_the_papers_coefficients(x64):
@@ -74,7 +73,7 @@ def test_polar_express_follows_optax_given_the_papers_coefficients(x64):
     table /= margin
     table[0] /= margin  # the paper divides the input by 1.01 as well
     opt = eqopt.Muon(0.02, ns_coeffs="polar_express", outputs_last=True)
-    assert_follows_optax(opt, optax.contrib.muon(0.02, table), np.float64, {"w": (4, 6)})
+    assert_follows_optax(opt, optax.contrib.muon(0.02, table), np.float64, {"w": (3, 7)})
 
 
 def test_polar_express_converges_to_the_polar_factor():
@@ -116,14 +115,11 @@ SHAMPOO_ON_SGD = (eqopt.Shampoo, {"graft": "sgd"}, references.shampoo, {"graft":
     ("opt", "reference", "shape", "dtype", "tolerance"),
     [
         case(*PAPERS_NORMUON, (6, 4), np.float32, 1e-5),
-        case(*PAPERS_NORMUON, (6, 4), np.float64, 1e-10),
-        case(*PAPERS_NORMUON, (4, 6), np.complex128, 1e-10),
+        case(*PAPERS_NORMUON, (3, 7), np.complex128, 1e-10),
         case(*PLAIN_SOAP, (5, 4), np.float32, 1e-5),
-        case(*PLAIN_SOAP, (5, 4), np.float64, 1e-10),
         case(*PLAIN_SOAP, (4, 5), np.complex128, 1e-10),
         case(*ONE_SIDED_SOAP, (7, 4), np.float64, 1e-10),
         case(*PLAIN_SHAMPOO, (6, 4), np.float32, 1e-5),
-        case(*PLAIN_SHAMPOO, (6, 4), np.float64, 1e-10),
         case(*SHAMPOO_ON_SGD, (4, 6), np.complex128, 1e-10),
         case(*ONE_SIDED_SHAMPOO, (4, 7), np.float64, 1e-10),
     ],

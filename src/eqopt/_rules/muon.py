@@ -13,7 +13,7 @@ from .._core.hyper import Hyper, OptionalHyper, hyper
 from .._core.leaf import Axes, Leaf
 from .._core.moments import average, momentum_estimate, with_decay, zeros
 from .._core.numerics import abs2, divide, norm, safe_sqrt
-from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, adjoint
+from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, Squares, adjoint
 
 _Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
 
@@ -49,11 +49,24 @@ def _quintics(coeffs: str | _Quintic, steps: int) -> list[_Quintic]:
 def _newton_schulz(x: Matrices, quintics: list[_Quintic]) -> Matrices:
     """Apply each quintic in turn to the singular values, through the smaller Gram matrix."""
     _, rows, cols = x.shape
-    for a, b, c in quintics:
-        gram = x @ adjoint(x) if rows <= cols else adjoint(x) @ x
-        factor = a * jnp.eye(min(rows, cols), dtype=x.dtype)[None] + b * gram + c * (gram @ gram)
-        x = factor @ x if rows <= cols else x @ factor
+    is_wide, is_oblong = rows <= cols, max(rows, cols) >= 2 * min(rows, cols)
+    # Two steps on one Gram matrix save two products along the long side. More than two,
+    # or the steep first one among them, diverge where products are rounded to bfloat16.
+    stride = 2 if is_oblong else 1
+    later = [quintics[i : i + stride] for i in range(1, len(quintics), stride)]
+    for first, *others in [quintics[:1], *later]:
+        gram = x @ adjoint(x) if is_wide else adjoint(x) @ x
+        factor = _factor(gram, first)
+        for second in others:
+            factor = _factor(factor @ gram @ factor, second) @ factor
+        x = factor @ x if is_wide else x @ factor
     return x
+
+
+def _factor(gram: Squares, quintic: _Quintic) -> Squares:
+    """The matrix by which one step multiplies `x`."""
+    a, b, c = quintic
+    return a * jnp.eye(gram.shape[1], dtype=gram.dtype)[None] + b * gram + c * (gram @ gram)
 
 
 def _as_coeffs(value: Any) -> Any:
