@@ -37,7 +37,8 @@ def memory_table() -> str:
             name += f", {storage.rounding} rounding" * (dtype == jnp.bfloat16)
             state = eqopt.AdamW(1e-3).init(params, storage=storage)
         rows.append(
-            f"| {params.dtype} | {name} | {per_value(state):.2f} | {per_value(state, params, params):.2f} |"
+            f"| {params.dtype} | {name} | {per_value(state):.2f} "
+            f"| {per_value(state, params, params):.2f} |"
         )
     return "\n".join(rows)
 
@@ -70,7 +71,7 @@ def main() -> None:
         parser.error(f"unknown case: {min(unknown)}")
 
     print(
-        f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}\n\n{HEADER}"
+        f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}", HEADER, sep="\n\n"
     )
     comparisons = []
     for name in args.cases or CASES:

@@ -55,7 +55,8 @@ def test_other_shapes_and_slots_start_fresh():
     assert_same_bits(
         resized.state["mu"], {"body": old.state["mu"]["body"], "head": np.zeros(5, np.float32)}
     )
-    assert not np.any(eqopt.Lion(0.1).init(PARAMS, carry=old).state["mu"]["body"])
+    for other in (eqopt.Lion, eqopt.Adamax):  # Adamax's slots have Adam's names, but not their meaning
+        assert not np.any(other(0.1).init(PARAMS, carry=old).state["mu"]["body"])
 
 
 def test_cohorts_survive_more_carries_and_a_state_dict():

@@ -11,7 +11,9 @@ from .catalogue import MATRIX_RULES, OPTIMIZERS, build
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_contract(name):
-    check_optimizer(build(name), matrices_only=name in MATRIX_RULES)
+    # Hyperball cannot leave its sphere for the minimum; test_modifiers.py gives it one on it.
+    skip = ["converges"] * (name == "Hyperball")
+    check_optimizer(build(name), matrices_only=name in MATRIX_RULES, skip=skip)
 
 
 class SignMomentum(eqopt.AbstractRule):

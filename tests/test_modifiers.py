@@ -65,6 +65,13 @@ def test_hyperball_holds_each_stacked_matrix_and_leaves_the_rest_to_the_rule():
     assert_close((new.bias, zero), (layers.bias - 0.5, np.full((2, 2), -0.5)), 1e-6)
 
 
+def test_hyperball_converges_on_its_sphere():
+    start, target = jnp.eye(2), jnp.array([[0.0, 1], [-1, 0]])
+    opt = Hyperball(eqopt.Adam(eqopt.schedules.Linear(0.05, 200, 0))).init(start)
+    end, _ = jax.lax.fori_loop(0, 200, lambda _, c: c[1].step(c[0] - target, c[0]), (start, opt))
+    assert_close(end, target, 1e-3)
+
+
 @pytest.mark.parametrize(
     ("build", "words"),
     [

@@ -61,6 +61,12 @@ def test_complex_gradients_are_conjugated_once(wrap, lenient):
     assert_close(opt.descend(lambda z: abs(z) ** 2, p)[0], 2.4 + 3.2j, 1e-6)
 
 
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e20])
+def test_the_norm_of_a_gradient_that_is_a_compile_time_constant(size):
+    found = jax.jit(lambda: eqopt.tree.l2_norm([jnp.full(4, size), jnp.zeros(2)]))()
+    np.testing.assert_allclose(found, 2 * size, rtol=1e-6)
+
+
 def test_adam_on_float16():
     p = jnp.ones(3, jnp.float16)
     new, _ = eqopt.Adam(0.01).init(p).step(jnp.array([0, 1e-3, 1], jnp.float16), p)

@@ -41,7 +41,7 @@ def shard(params, mesh, specs=SPECS):
 
 
 def loss(params):
-    return sum(jnp.sum(jnp.sin(x.astype(jnp.float32))) for x in params.values())
+    return sum(jnp.sum(jnp.sin(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x)) for x in params.values())
 
 
 def assert_placed(x, mesh, spec):
@@ -67,13 +67,15 @@ def train(params, opt, steps=3, loss=loss):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_gives_its_single_device_result(name):
-    template, params = build(name), jax.device_put(host_params(), jax.devices("cpu")[0])
+def test_every_optimizer_gives_its_single_device_result(name, x64):
+    # In float64, where sums taken in another order cannot hide a fault.
+    template, host = build(name), host_params(dtype=np.float64)
+    params = jax.device_put(host, jax.devices("cpu")[0])
     expected, _ = train(params, template.init(params))
     for kind in (AxisType.Auto, AxisType.Explicit):
         with jax.set_mesh(mesh := make_mesh(kind, kind)):
-            params = shard(host_params(), mesh)
-            assert_close(train(params, template.init(params))[0], expected, 1e-5)
+            params = shard(host, mesh)
+            assert_close(train(params, template.init(params))[0], expected, 1e-10)
 
 
 @pytest.mark.parametrize("in_context", [True, False])

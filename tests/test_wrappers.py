@@ -105,7 +105,7 @@ def test_skip_non_finite_never_gives_in(bad):
 
 def test_huge_finite_gradients_are_not_skipped():
     grads = jnp.full(4, 3e38)
-    new, opt = SkipNonFinite(Chain(CLIP, SGD(1))).init(grads).step(grads, jnp.zeros(4))
+    new, _ = SkipNonFinite(Chain(CLIP, SGD(1))).init(grads).step(grads, jnp.zeros(4))
     assert_close(new, np.full(4, -0.5), 1e-6)
 
 

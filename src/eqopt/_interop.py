@@ -1,7 +1,7 @@
 """Bridges to optax, which is imported only when one is used."""
 
 from dataclasses import KW_ONLY
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -50,6 +50,8 @@ class FromOptax(AbstractTreeRule):
     _shared: dict[str, Any] = tracked(None)  # the state that belongs to no one parameter
     # The model's, during init only.
     _structure: Structure = eqx.field(init=False, default_factory=unset, static=True)
+
+    _has_usual_slots: ClassVar[bool] = False
 
     def _check_together(self) -> None:
         if not all(callable(getattr(self.tx, method, None)) for method in ("init", "update")):
@@ -126,9 +128,6 @@ class FromOptax(AbstractTreeRule):
             return f"tx.{dotted(path)}", None
 
         return [place(path, x) for path, x in jax.tree.leaves_with_path(tx_state)]
-
-    def _lineage(self) -> type:
-        return FromOptax
 
     def _carried(self, donor: Any, names: Any) -> Self:
         if donor._shared.keys() != self._shared.keys():

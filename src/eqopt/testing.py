@@ -68,7 +68,7 @@ def check_optimizer(
             for name, error in failures.items()
         )
         raise AssertionError(
-            f"{type(opt).__name__} fails {len(failures)} checks.\n" + "\n".join(reports)
+            f"{type(opt).__name__} fails {len(failures)} of the checks.\n" + "\n".join(reports)
         ) from next(iter(failures.values()))
 
 
@@ -207,8 +207,6 @@ class _Suite:
 
     def differentiates(self) -> None:
         """Forward and reverse derivatives agree and are finite, also where a gradient is zero."""
-        if self._template._having(Trait.SEARCHES):
-            return  # a search loop of unknown length has no reverse mode
 
         def loss(params: Any) -> Any:
             return _loss(params["w"][1:] if not self._matrices_only else params["w"])
@@ -222,7 +220,7 @@ class _Suite:
             forward, reverse = jax.jit(lambda x: (jax.jacfwd(outcome)(x), jax.grad(outcome)(x)))(
                 inputs
             )
-            size = max(np.max(np.abs(x)) for x in jax.tree.leaves(reverse))
+            size = np.max([np.max(np.abs(x)) for x in jax.tree.leaves((forward, reverse))])
             _require(
                 np.isfinite(size), "a derivative is not finite; try eqopt.utils.safe_sqrt for roots"
             )

@@ -41,18 +41,18 @@ class Placement(NamedTuple):
 class Layout:
     """A model as one optimizer sees it. This is static data, compared on every jit call."""
 
+    params: dict[str, Param]  # in the model's order
     trainable: dict[str, Param]
-    frozen: dict[str, Param]
     constants: frozenset[str]  # the paths of modules' Python floats
     storage: Storage
     placement: Placement | None = None
 
     def __hash__(self) -> int:
-        return hash((len(self.trainable), len(self.frozen)))
+        return hash((len(self.params), len(self.trainable)))
 
     @functools.cached_property
-    def params(self) -> dict[str, Param]:
-        return self.trainable | self.frozen
+    def frozen(self) -> dict[str, Param]:
+        return {name: param for name, param in self.params.items() if name not in self.trainable}
 
     @functools.cached_property
     def compensated(self) -> list[str]:
@@ -68,8 +68,7 @@ class Layout:
     def restricted_to(self, names: Collection[str]) -> "Layout":
         """The layout of a group, to which all other parameters are frozen."""
         own = {name: param for name, param in self.trainable.items() if name in names}
-        others = {name: param for name, param in self.params.items() if name not in own}
-        return dataclasses.replace(self, trainable=own, frozen=others)
+        return dataclasses.replace(self, trainable=own)
 
     def pick(self, named: dict[str, Any]) -> dict[str, Any]:
         return {name: named[name] for name in self.trainable}
@@ -122,7 +121,7 @@ def survey(model: Flat, trainable: Any, frozen: Any, storage: Storage) -> tuple[
         for site, leaf in model
         if is_python_float(leaf) and not site.passes_through and site.name not in params
     )
-    return Layout(params, {}, constants, storage).restricted_to(chosen), catalogue
+    return Layout(params, params, constants, storage).restricted_to(chosen), catalogue
 
 
 def _is_floating(leaf: Any, tree: Flat) -> bool:

@@ -88,12 +88,14 @@ def squared_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
     squares = total(jnp.sum(abs2(widened(x))) for x in arrays)
     in_range = (squares > float(info.tiny / info.eps**2)) & (squares < jnp.inf)
     scale = jnp.where(in_range, 1, jnp.where(squares > 1, 1 / lift, lift)).astype(dtype)
+
+    def rescaled() -> Scalar:
+        # Given a constant x, XLA would regroup the square around an infinite scale**2.
+        hidden = lax.optimization_barrier((arrays, scale))
+        return total(jnp.sum(abs2(widened(x) * hidden[1])) for x in hidden[0])
+
     # Only gradients that overflowed or underflowed pay for a second pass.
-    squares = lax.cond(
-        in_range,
-        lambda: squares,
-        lambda: total(jnp.sum(abs2(widened(x) * scale)) for x in arrays),
-    )
+    squares = lax.cond(in_range, lambda: squares, rescaled)
     return squares, scale
 
 

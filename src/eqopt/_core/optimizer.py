@@ -1,6 +1,7 @@
 """The interface of every optimizer, and the private protocol that they nest by."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -185,17 +186,18 @@ def _update(
     _check(opt, grads, params, has_loss=objective is not None)
     layout = opt._layout
 
-    def update(opt: Opt, raw_grads: Named, stored: Named) -> tuple[Named, Opt]:
+    def update(opt: Opt, raw_grads: Named, stored: Named, value: Any) -> tuple[Named, Opt]:
         grads = weights.working_grads(layout, raw_grads, opt._loss_scale() if scaled else None)
         params, context = weights.working_params(opt, stored), Context(structure)
         checks.check_types(opt, grads, params)
         if objective is not None:
-            context = Context(structure, start=Start(objective, widened(value), grads))
-            grads = opt._gradient(grads, params, objective)
+            inside = dataclasses.replace(objective, scale=opt._loss_scale())
+            context = Context(structure, start=Start(inside, widened(value), grads))
+            grads = opt._gradient(grads, params, inside)
         params, opt, applied = opt._apply(grads, params, context)
         return weights.stored_params(opt._record(params, applied), params, stored, applied)
 
-    return sharding.keeping_shardings(update, opt, layout.pick(grads), layout.pick(params))
+    return sharding.keeping_shardings(update, opt, layout.pick(grads), layout.pick(params), value)
 
 
 _compiled_update = jax.jit(_update, static_argnums=(3, 4), inline=True)

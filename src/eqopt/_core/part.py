@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -40,16 +40,25 @@ def tracked(start: bool | int | float | None, *, init: Literal[False] = False) -
     """Declare a scalar of state that `init` sets to `start`, or `_start` does if None."""
     blank = None  # Equinox warns about floats in fields that a constructor does not take
     if isinstance(start, int):
-        start = blank = np.array(start, bool if isinstance(start, bool) else np.int32)
-    return eqx.field(init=init, default_factory=lambda: blank, metadata={"start": start})
+        blank = np.array(start, bool if isinstance(start, bool) else np.int32)
+    metadata = {"start": start if blank is None else blank}
+    return eqx.field(init=init, default_factory=lambda: blank, metadata=metadata)
 
 
 def unset() -> Any:
     """The default of a field that `init` fills. A plain default would stay on the class."""
 
 
-@dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, tracked))
-class Part(Tunable):
+if TYPE_CHECKING:
+    # Only a metaclass can tell a type checker that constructors do not take `tracked` fields.
+    @dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, tracked))
+    class _Meta(abc.ABCMeta): ...
+
+else:
+    _Meta = type(eqx.Module)
+
+
+class Part(Tunable, metaclass=_Meta):  # pyright: ignore[reportGeneralTypeIssues]
     """One node in a stack of optimizers and transforms."""
 
     state: State = eqx.field(init=False, default_factory=dict)

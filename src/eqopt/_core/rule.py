@@ -24,6 +24,9 @@ class AbstractTreeRule(AbstractOptimizer):
 
     _count: Count = tracked(0)
 
+    # False if its slots have the usual names but hold something else, which `carry` must not mix.
+    _has_usual_slots: ClassVar[bool] = True
+
     @property
     def count(self) -> Count:
         return self._count
@@ -41,7 +44,7 @@ class AbstractTreeRule(AbstractOptimizer):
         return {"learning_rate": vars(self._at(count))["learning_rate"]}
 
     def _lineage(self) -> type:
-        return AbstractTreeRule
+        return AbstractTreeRule if self._has_usual_slots else type(self)
 
     def _counting_on_from(self, old: Part) -> Self:
         return self._with(_count=own_copy(old.count))

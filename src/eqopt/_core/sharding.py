@@ -74,19 +74,20 @@ def placed(part: AnyPart, params: Named) -> AnyPart:
 
 
 def keeping_shardings(
-    update: Callable[[AnyPart, Named, Named], tuple[Named, AnyPart]],
+    update: Callable[..., tuple[Named, AnyPart]],
     part: AnyPart,
     grads: Named,
     params: Named,
+    *others: Any,
 ) -> tuple[Named, AnyPart]:
     """Run `update` with XLA choosing all shardings but those of its results."""
     mesh = mesh_of((params, part))
     if mesh is None:
-        return update(part, grads, params)
+        return update(part, grads, params, *others)
     placement = part._layout.placement
     if placement is not None and placement.mesh_shape == mesh.shape_tuple:
         update = functools.partial(_constrained, update, placement.specs)
-    return same_shardings(update, (params, part), part, grads, params)
+    return same_shardings(update, (params, part), part, grads, params, *others)
 
 
 def same_shardings(function: Callable[..., Tree], like: Tree, *args: Any) -> Tree:
@@ -129,7 +130,7 @@ def _as_auto(function: Callable, mesh: Any, shardings: Any) -> Callable:
 
 
 def _constrained(
-    update: Callable, specs: dict[str, tuple], part: Any, grads: Named, params: Named
+    update: Callable, specs: dict[str, tuple], part: Any, grads: Named, params: Named, *others: Any
 ) -> Any:
     mesh = mesh_of((params, part))
 
@@ -142,7 +143,7 @@ def _constrained(
         return constrain(x, _slot_spec(x.shape, axes, specs[name], mesh, over))
 
     grads = {name: constrain(x, specs[name]) for name, x in grads.items()}
-    params, part = update(part, grads, params)
+    params, part = update(part, grads, params, *others)
     params = {name: constrain(x, specs[name]) for name, x in params.items()}
     if over is None and not any(map(any, specs.values())):
         return params, part  # nothing here shards the state, so it stays where the user put it

@@ -42,6 +42,8 @@ class Adamax(AbstractRule):
     b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
 
+    _has_usual_slots: ClassVar[bool] = False
+
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return zeros(param, "mu", real=("nu",))
 
@@ -121,6 +123,8 @@ class AdaBelief(AbstractAdam):
     nesterov: bool = eqx.field(static=True, default=False)
 
     decoupled_decay: ClassVar[bool] = True
+
+    _has_usual_slots: ClassVar[bool] = False
 
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
@@ -244,6 +248,8 @@ class ADOPT(AbstractRule):
     nesterov: bool = eqx.field(static=True, default=False)
     use_clipping: bool = eqx.field(static=True, default=True)
     clip_value_fn: Callable = eqx.field(static=True, default=_fourth_root)
+
+    _has_usual_slots: ClassVar[bool] = False
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return zeros(param, "mu", real=("nu",))

@@ -1,6 +1,7 @@
 """Rules that scale each layer's step by a norm over that layer."""
 
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -49,6 +50,8 @@ class LARS(AbstractRule):
     eps: Hyper = hyper(0.0, at_least=0)
     momentum: Hyper = hyper(0.9, at_least=0, below=1)
     nesterov: bool = eqx.field(static=True, default=False)
+
+    _has_usual_slots: ClassVar[bool] = False
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return zeros(param, "trace")
@@ -126,6 +129,8 @@ class NovoGrad(AbstractRule):
     eps_root: Hyper = hyper(0.0, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
     no_decay: Selector | None = selector()
+
+    _has_usual_slots: ClassVar[bool] = False
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return zeros(param, "mu") | zeros(jnp.sum(param, leaf.axes.layer), real=("nu",))
