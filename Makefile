@@ -20,7 +20,7 @@ test-package:
 lint: $(VENVS)/lint/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
-	$(<D)/bin/pyright --pythonpath $(<D)/bin/python src
+	$(<D)/bin/pyright --pythonpath $(<D)/bin/python src tests/typing_sample.py
 
 docs: $(VENVS)/docs/ready
 	$(<D)/bin/mkdocs build --strict

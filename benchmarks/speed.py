@@ -71,7 +71,9 @@ def main() -> None:
         parser.error(f"unknown case: {min(unknown)}")
 
     print(
-        f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}", HEADER, sep="\n\n"
+        f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}",
+        HEADER,
+        sep="\n\n",
     )
     comparisons = []
     for name in args.cases or CASES:

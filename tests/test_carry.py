@@ -55,7 +55,10 @@ def test_other_shapes_and_slots_start_fresh():
     assert_same_bits(
         resized.state["mu"], {"body": old.state["mu"]["body"], "head": np.zeros(5, np.float32)}
     )
-    for other in (eqopt.Lion, eqopt.Adamax):  # Adamax's slots have Adam's names, but not their meaning
+    for other in (
+        eqopt.Lion,
+        eqopt.Adamax,
+    ):  # Adamax's slots have Adam's names, but not their meaning
         assert not np.any(other(0.1).init(PARAMS, carry=old).state["mu"]["body"])
 
 

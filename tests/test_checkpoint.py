@@ -244,3 +244,50 @@ def test_load_state_dict_checks_keys_shapes_and_ranges():
             opt.load_state_dict(faulty)
     with pytest.raises(ValueError, match="b1"):
         opt.load_state_dict(saved | {"b1": 1.0})
+
+
+def test_a_batch_of_packed_optimizers(path):
+    params, grads = {"a": jnp.ones(2), "b": jnp.ones(2)}, {"a": jnp.ones(2), "b": jnp.full(2, 5.0)}
+
+    def stepped(rate):
+        opt = eqopt.SGD(rate, momentum=0.5).init(params, storage=Storage(pack=True))
+        return opt.step(grads, params)[1]
+
+    opts = jax.vmap(stepped)(jnp.array([0.1, 0.2, 0.3]))
+    assert_same_bits(opts.state_dict()["trace/b"], np.full((3, 2), 5, np.float32))
+    eqopt.save(path, opts)
+    assert eqx.tree_equal(eqopt.load(path, opts), opts)
+
+
+def test_numpy_parameters_resume(path):
+    template, params = eqopt.Adam(0.1), {"w": np.ones(3)}
+    eqopt.save(path, halfway := run(params, template.init(params)))
+    assert_same_bits(eqopt.load(path, (params, template.init(params))), halfway)
+
+
+def test_groups_without_state_must_still_hold_the_same_parameters(path):
+    def grouped(name):
+        return eqopt.Groups(fast=(name, eqopt.SGD(1)), rest=eqopt.SGD(0)).init(matrices())
+
+    eqopt.save(path, grouped("a"))
+    with pytest.raises(TypeError, match=r"inner\.fast"):
+        eqopt.load(path, grouped("b"))
+
+
+def test_a_rule_with_its_own_constructor_and_a_key_in_its_state(path):
+    class Langevin(eqopt.AbstractRule):
+        learning_rate: eqopt.Hyper = eqopt.hyper()
+
+        def __init__(self, rate):
+            self.learning_rate = rate
+
+        def init_leaf(self, param, leaf):
+            return {"key": jax.random.key(0)}
+
+        def step_leaf(self, grad, param, state, leaf):
+            key, draw = jax.random.split(state["key"])
+            return param - self.learning_rate * (grad + jax.random.normal(draw, param.shape)), {
+                "key": key
+            }
+
+    assert_resumes(path, lambda: (matrices(), Langevin(0.1).init(matrices())))

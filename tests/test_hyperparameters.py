@@ -165,3 +165,28 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend exists
 assert jax.device_count("cpu") == 3 and "optax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_metrics_outlive_a_donated_optimizer():
+    opt = eqopt.SGD(0.5).init(ONE)
+    metrics = opt.metrics()
+    jax.jit(lambda opt: opt.step(ONE, ONE)[1], donate_argnums=0)(opt)
+    assert metrics == {"count": 0, "learning_rate": 0.5}
+
+
+def test_a_vector_put_in_by_hand_is_refused():
+    opt = eqx.tree_at(lambda opt: opt.learning_rate, eqopt.SGD(0.1).init(ONE), jnp.ones(2))
+    with pytest.raises(TypeError, match="learning_rate: expected shape"):
+        opt.step(ONE, ONE)
+
+
+def test_equinox_prints_no_internals():
+    assert len(eqx.tree_pformat([eqopt.SGD(0.1).init(mlp(depth=20))])) < 200
+
+
+def test_a_plain_schedule_may_close_over_a_traced_value():
+    def outcome(rate):
+        opt = eqopt.SkipNonFinite(eqopt.SGD(lambda step: rate / (1 + step.astype(float)))).init(ONE)
+        return opt.step(ONE, ONE)[0].sum()
+
+    assert jax.grad(jax.jit(outcome))(0.1) == -2

@@ -78,9 +78,42 @@ def test_from_optax_carries_all_or_refuses():
         FromOptax(optax.adam)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_to_optax_changes_no_result(dtype):
-    template, (params, grads) = eqopt.MultiSteps(eqopt.AdamW(1e-3), 2), random_problem(dtype)
+@pytest.mark.parametrize("apply_updates", [optax.apply_updates, eqx.apply_updates])
+def test_to_optax_keeps_bfloat16_weights_and_their_small_steps(apply_updates):
+    tx, p = to_optax(eqopt.SGD(1e-3)), jnp.ones(2, jnp.bfloat16)
+    state = tx.init(p)
+    for _ in range(100):
+        updates, state = tx.update(jnp.ones(2), state, p)
+        p = apply_updates(p, updates)
+    assert_same_bits(p, jnp.full(2, 0.9, jnp.bfloat16))
+
+
+def test_to_optax_hands_extra_arguments_to_the_loss():
+    def loss(p, target):
+        return jnp.sum((p - target) ** 2)
+
+    tx, p = to_optax(eqopt.Backtracking(eqopt.SGD(0.5))), jnp.zeros(2)
+    value, grad = jax.value_and_grad(loss)(p, 3.0)
+    updates, _ = tx.update(grad, tx.init(p), p, value=value, grad=grad, value_fn=loss, target=3.0)
+    assert np.all(updates == 3)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: eqopt.LossScale(eqopt.SGD(1)), lambda: eqopt.SGD(1).init(X)]
+)
+def test_to_optax_refuses_what_a_client_would_misuse(build):
+    with pytest.raises(TypeError, match="client"):
+        to_optax(build())
+
+
+def test_from_optax_carries_no_injected_hyperparameter():
+    old = FromOptax(optax.inject_hyperparams(optax.sgd)(0.1)).init(X)
+    opt = FromOptax(optax.inject_hyperparams(optax.sgd)(1.0)).init(X, carry=old)
+    assert not np.any(opt.step(X, X)[0])
+
+
+def test_to_optax_changes_no_result():
+    template, (params, grads) = eqopt.MultiSteps(eqopt.AdamW(1e-3), 2), random_problem()
     path = optax_trajectory(to_optax(template, frozen="vector"), params, grads)
     assert_close(path, trajectory(template, params, grads, frozen="vector")[0], 1e-7)
 

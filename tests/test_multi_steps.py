@@ -27,9 +27,10 @@ NAN = float("nan")
 @pytest.mark.parametrize("every_k", [3, lambda n: 1 + n % 4], ids=["fixed", "scheduled"])
 def test_follows_optax(every_k, mean, dtype):
     ours = MultiSteps(eqopt.SGD(0.01, momentum=0.5), every_k, use_grad_mean=mean)
-    theirs = optax.MultiSteps(
-        optax.sgd(0.01, 0.5), every_k, use_grad_mean=mean, accumulator_dtype=dtype
-    )
+    with jax.enable_x64():  # optax reads the dtype now
+        theirs = optax.MultiSteps(
+            optax.sgd(0.01, 0.5), every_k, use_grad_mean=mean, accumulator_dtype=dtype
+        )
     assert_follows_optax(ours, theirs, dtype)
 
 
@@ -166,3 +167,8 @@ def test_on_several_devices(how, averaged):
             grads
         )
     assert_close(found, 1 - 0.1 * (np.full(4, grads.mean()) if averaged else grads.mean(1)), 1e-6)
+
+
+def test_finite_gradients_cannot_overflow_the_mean():
+    opt = SkipNonFinite(MultiSteps(eqopt.Chain(eqopt.ClipByGlobalNorm(1), SGD(1)), 2))
+    assert_close(trajectory(opt, jnp.zeros(()), jnp.full(2, 3e38))[0][-1], -1.0, 1e-6)

@@ -1,6 +1,7 @@
 """What counts as a parameter, what it is called, and how selectors pick it."""
 
 import pickle
+import types
 
 import equinox as eqx
 import jax
@@ -226,3 +227,35 @@ def test_summary():
         "gain () OTHER AdamW decayed 8",
         "total: 15 trainable and 15 frozen values, 56 bytes of state",
     ]
+
+
+def test_parameters_that_are_out_of_sight():
+    with pytest.raises(TypeError, match="not a PyTree"):
+        eqopt.SGD(0.1).init(types.SimpleNamespace(w=jnp.ones(2)))
+    with pytest.raises(TypeError, match="trainable="):
+        eqopt.SGD(0.1).init(eqopt.Adam(0.1).init(jnp.ones(2)))
+
+
+def test_a_role_that_misses_a_flax_bias_warns():
+    with pytest.warns(UserWarning, match=r"not even dense\.bias"):
+        eqopt.AdamW(0.1, no_decay=Role.BIAS).init({"dense": {"bias": jnp.ones(2)}})
+
+
+def test_a_subclass_of_dropout_may_have_parameters():
+    class Learned(eqx.nn.Dropout):
+        logit: jax.Array
+
+        def __init__(self):
+            self.p, self.inference, self.logit = jnp.array(0.5), False, jnp.zeros(())
+
+    assert trained_names(Learned()) == {"logit"}
+
+
+def test_static_fields_come_back_as_they_were():
+    class Tagged(eqx.Module):
+        w: jax.Array
+        tag: object = eqx.field(static=True)
+
+    for tag in (1, 1.0, True):
+        model = Tagged(jnp.ones(2), tag)
+        assert eqopt.SGD(0.1).init(model).step(model, model)[0].tag is tag

@@ -90,3 +90,24 @@ def test_bad_input():
         Projected(SGD(1), Box(0, np.ones((3, 1)))).init(p).step(p, p)
     with pytest.raises(ValueError, match="matches no parameter"):
         Projected(SGD(1), NonNegative(), eqopt.Role.BIAS).init(p)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_bounds_hold_exactly_in_float32(wide):
+    with jax.enable_x64(wide):
+        p = jnp.array([-1, 1], jnp.float32)
+        new, _ = Projected(SGD(0), Box(-0.1, 0.1)).init(p).step(p, p)
+    assert all(0.1 - 1e-8 < abs(x) <= 0.1 for x in new.tolist())
+
+
+def test_replace_reaches_the_radius():
+    p = jnp.array([3.0, 4])
+    assert_close(
+        Projected(SGD(0), L2Ball(1)).init(p).replace(radius=2.5).step(p, p)[0], p / 2, 1e-6
+    )
+
+
+def test_on_cannot_reach_into_another_group():
+    opt = eqopt.Groups(first=("a", Projected(SGD(1), NonNegative(), "b")), rest=SGD(1))
+    with pytest.raises(ValueError, match="no parameter of its own"):
+        opt.init({"a": jnp.ones(2), "b": jnp.ones(2)})

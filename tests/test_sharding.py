@@ -41,7 +41,10 @@ def shard(params, mesh, specs=SPECS):
 
 
 def loss(params):
-    return sum(jnp.sum(jnp.sin(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x)) for x in params.values())
+    return sum(
+        jnp.sum(jnp.sin(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))
+        for x in params.values()
+    )
 
 
 def assert_placed(x, mesh, spec):
@@ -207,3 +210,29 @@ def test_state_stays_on_the_parameters_device():
 def test_an_unknown_axis_to_shard_over(mesh):
     with pytest.raises(ValueError, match="'data'"):
         eqopt.Adam(0.1).init(shard(host_params(), mesh), storage=Storage(shard_over="data"))
+
+
+def test_shard_over_is_never_ignored():
+    template, storage = eqopt.Adam(0.1), Storage(shard_over="x")
+    with pytest.raises(ValueError, match="on no mesh"):
+        template.init(jnp.ones(4), storage=storage)
+    params = shard(host_params(), make_mesh(AxisType.Auto, AxisType.Auto))
+    opt = jax.jit(lambda p: template.init(p, storage=storage))(params)
+    with pytest.raises(TypeError, match="shard_like"):
+        opt.step(params, params)
+    assert (
+        opt.shard_like(params).step(params, params)[1].state["mu"]["whole"].sharding.spec[0] == "x"
+    )
+
+
+def test_a_step_outside_jit_follows_a_model_that_moved():
+    mesh = make_mesh(AxisType.Auto, AxisType.Auto)
+    opt = eqopt.Adam(0.1).init(shard(host_params(), mesh, dict.fromkeys(SPECS, P())))
+    params = shard(host_params(), mesh)
+    new, opt = opt.step(params, params)
+    assert_placed_alike((new, opt.state["mu"]), (params, params))
+
+
+def test_packing_keeps_differently_sharded_parameters_apart(mesh):
+    params = shard(host_params(), mesh)
+    assert set(eqopt.Adam(0.1).init(params, storage=Storage(pack=True)).state["mu"]) == set(params)

@@ -145,3 +145,8 @@ def test_a_step_makes_no_float32_copy_of_the_state(state_dtype):
     step = jax.jit(lambda grads, params, opt: opt.step(grads, params), donate_argnums=(1, 2))
     temporary = step.lower(params, params, opt).compile().memory_analysis().temp_size_in_bytes
     assert temporary < size(params) / 2  # a quarter of both moments in float32
+
+
+def test_a_block_whose_negative_entries_are_tiny_round_trips():
+    held = quantize(jnp.linspace(0, 1, 128).at[0].set(-1e-9), jnp.uint32(1))
+    assert_same_bits(quantize(dequantize(held), None), held)

@@ -48,13 +48,11 @@ def test_the_whole_recipe_follows_optax(dtype):
     parts = optax.partition(
         {"head": optax.sgd(0.01), "rest": adamw}, {"vector": "head", "matrix": "rest"}
     )
-    assert_follows_optax(
-        ours,
-        optax.MultiSteps(
+    with jax.enable_x64():  # optax reads the dtype now
+        theirs = optax.MultiSteps(
             optax.chain(optax.clip_by_global_norm(1), parts), 4, accumulator_dtype=dtype
-        ),
-        dtype,
-    )
+        )
+    assert_follows_optax(ours, theirs, dtype)
 
 
 def test_the_first_group_wins_and_layers_can_decay():
@@ -232,3 +230,10 @@ def test_plateau_listens_and_scales_from_within_a_stack():
     assert_close(opt.step(1.0, p)[0], -0.4, 1e-7)
     with pytest.raises(TypeError, match="scalar"):
         opt.observe(jnp.ones(2))
+
+
+def test_sam_perturbs_bfloat16_weights_by_rho_on_average():
+    p = jnp.ones(40_000, jnp.bfloat16)  # each should move by 0.2 / 200, an eighth of its spacing
+    opt = eqopt.SAM(SGD(1, momentum=0.5), rho=0.2).init(p)
+    _, opt, _ = opt.descend(lambda p: jnp.sum(p.astype(jnp.float32) ** 2) / 2, p)
+    assert_close(np.mean(np.asarray(opt.inner.state["trace"]["params"]) - 1), 1e-3, 1e-4)

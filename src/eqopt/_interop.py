@@ -1,5 +1,6 @@
 """Bridges to optax, which is imported only when one is used."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,7 @@ import jax.tree_util as jtu
 from jaxtyping import PyTree
 
 from ._core.annotations import Flag, Named, checked
-from ._core.arrays import is_inexact, own_copy, working_dtype
+from ._core.arrays import cast, is_inexact, own_copy, working_dtype
 from ._core.fresh import holding
 from ._core.numerics import increment, times
 from ._core.objective import Context
@@ -19,16 +20,18 @@ from ._core.part import Trait, tracked, unset
 from ._core.paths import Flat, Structure, dotted
 from ._core.rule import AbstractTreeRule
 from ._core.selectors import Catalogue, Selector
-from ._core.storage import Storage
+from ._core.storage import DEFAULT_STORAGE, Storage
 from ._core.weights import conjugate
+from .utils import extract_fns_kwargs
 
 
 class FromOptax(AbstractTreeRule):
     """Any optax transformation as an eqopt optimizer, with checks, selectors and wrappers.
 
     `tx` sees a tree shaped like the model, with `None` for all that it does not train.
-    Its hyperparameters are closed over, so `replace` and `metrics()` cannot reach them,
-    and `Storage` does not pack or compress its state.
+    Its hyperparameters are closed over, so `replace` and `metrics()` cannot reach them.
+    `Storage` does not pack or compress its state, and a checkpoint tells two
+    transformations apart only by the layout of their state.
 
     Attributes:
         tx: The transformation, learning rate and sign included.
@@ -49,7 +52,7 @@ class FromOptax(AbstractTreeRule):
 
     _shared: dict[str, Any] = tracked(None)  # the state that belongs to no one parameter
     # The model's, during init only.
-    _structure: Structure = eqx.field(init=False, default_factory=unset, static=True)
+    _structure: Structure = eqx.field(init=False, repr=False, default_factory=unset, static=True)
 
     _has_usual_slots: ClassVar[bool] = False
 
@@ -74,7 +77,7 @@ class FromOptax(AbstractTreeRule):
         slots, shared = {name: {} for name in params}, {}
         for (slot, name), x in zip(self._places(tx_state), jax.tree.leaves(tx_state), strict=True):
             (shared if name is None else slots[name])[slot] = own_copy(x)
-        return holding(self._with(_shared=shared, _structure=None), slots)
+        return holding(self._with(_shared=shared, _structure=None), slots, params)
 
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
         def as_tree(named: Named) -> PyTree:
@@ -100,12 +103,8 @@ class FromOptax(AbstractTreeRule):
 
         state, shared = {slot: {} for slot in self.state}, {}
         for (slot, name), before, x in zip(places, old, jax.tree.leaves(tx_state), strict=True):
-            x = (
-                x
-                if eqx.is_array(x) and x.dtype == before.dtype and not x.weak_type
-                else jnp.asarray(x).astype(before.dtype)
-            )
-            (shared if name is None else state[slot])[slot if name is None else name] = x
+            holder, key = (shared, slot) if name is None else (state[slot], name)
+            holder[key] = cast(x, before.dtype)
         scale = jnp.ones(()) if context.rate_scale is None else context.rate_scale
         params = {
             n: params[n] + times(scale, x.astype(params[n].dtype))
@@ -132,14 +131,16 @@ class FromOptax(AbstractTreeRule):
     def _carried(self, donor: Any, names: Any) -> Self:
         if donor._shared.keys() != self._shared.keys():
             return self
-        if fresh := [name for name in self._layout.trainable if name not in names]:
-            if self._shared:
-                raise ValueError(
-                    f"FromOptax cannot carry state while {fresh[0]} starts fresh, since optax "
-                    "keeps one count for all parameters. Use an eqopt rule, or init without carry."
-                )
-            return self
-        return super()._carried(donor, names)
+        if self._shared and (
+            fresh := [name for name in self._layout.trainable if name not in names]
+        ):
+            raise ValueError(
+                f"FromOptax cannot carry state while {fresh[0]} starts fresh, since optax "
+                "keeps one count for all parameters. Use an eqopt rule, or init without carry."
+            )
+        # What optax.inject_hyperparams holds comes from the template, as our own does.
+        carried = {key: x for key, x in donor._shared.items() if ".hyperparams." not in key}
+        return self._with(_shared=self._shared | carried)
 
     def _repr_items(self) -> list[str]:
         return [item if not item.startswith("tx=") else "<optax>" for item in super()._repr_items()]
@@ -151,13 +152,14 @@ def to_optax(
     *,
     trainable: Selector | None = None,
     frozen: Selector | None = None,
-    storage: Storage = Storage(),  # noqa: B008
+    storage: Storage = DEFAULT_STORAGE,
 ) -> Any:
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
 
     Its state is the initialised optimizer, so `state.metrics()` and `state.eval_params`
     work. `update` needs `params`. If the optimizer evaluates the loss itself, it needs
-    `value` and `value_fn` too, as optax's line searches do.
+    `value` and `value_fn` too, as optax's line searches do. The client adds the updates
+    itself, so a bound of `Projected` holds only up to the rounding of that sum.
 
     Args:
         opt: The optimizer, not yet initialised.
@@ -174,6 +176,15 @@ def to_optax(
     """
     import optax
 
+    if opt._layout is not None:
+        raise TypeError(
+            "to_optax takes an optimizer before init, since the client calls init itself."
+        )
+    if opt._having(Trait.SCALES_LOSS):
+        raise TypeError(
+            "to_optax cannot take a LossScale, since the client would not scale the loss."
+        )
+
     def init(params: PyTree) -> Any:
         return opt.init(params, trainable=trainable, frozen=frozen, storage=storage)
 
@@ -185,18 +196,19 @@ def to_optax(
                 "An eqopt optimizer needs the parameters: call update(grads, state, params)."
             )
         if state._having(Trait.NEEDS_LOSS) and "value_fn" in extras:
-            new, state, _ = state.descend(
-                extras["value_fn"], params, value_and_grad=(extras["value"], updates)
+            (kwargs,), _ = extract_fns_kwargs([extras["value_fn"]], extras)
+            loss_fn, pair = (
+                functools.partial(extras["value_fn"], **kwargs),
+                (extras["value"], updates),
             )
+            new, state, _ = state.descend(loss_fn, params, value_and_grad=pair)
         else:
             new, state = state.step(updates, params)
         layout, gradient = state._layout, Flat(updates)
         before, after = layout.read(Flat(params)), layout.read(Flat(new))
         changes = {site.path: jnp.zeros_like(x) for site, x in gradient if is_inexact(x)}
         for name, param in layout.trainable.items():
-            # In working precision, so that adding it to a half-precision weight is exact.
-            dtype = working_dtype(param.dtype)
-            changes[param.path] = jnp.asarray(after[name], dtype) - jnp.asarray(before[name], dtype)
+            changes[param.path] = after[name] - cast(before[name], param.dtype)
         return gradient.rebuild(changes), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]

@@ -6,8 +6,7 @@ that they are given as one long vector.
 
 import abc
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -17,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ._core.annotations import Named, Scalar
-from ._core.arrays import is_complex, is_half, is_traced, widest_real_dtype
+from ._core.arrays import dtype_of, is_complex, is_half, is_traced, widest_real_dtype
 from ._core.hyper import Hyper, Tunable, hyper
 from ._core.numerics import divide, global_norm, times, total
 from ._core.rounding import round_with
@@ -35,11 +34,22 @@ def _as_bound(bound: ArrayLike) -> Any:
     return bound if isinstance(bound, jax.Array) else np.array(bound, np.float64)
 
 
+def _narrowed(bound: Any, dtype: Any, side: int) -> Array:
+    """`bound` in `dtype`, but never further out: in float32, 0.1 is above 0.1."""
+    xp: Any = jnp if isinstance(bound, jax.Array) else np
+    held = bound.astype(dtype)
+    if bound.dtype.itemsize <= held.dtype.itemsize:
+        return held
+    fixed = held if xp is np else lax.stop_gradient(held)
+    inner = xp.nextafter(fixed, xp.full_like(fixed, -side * math.inf))
+    return xp.where(side * held.astype(bound.dtype) > side * bound, inner, held)
+
+
 class Box(AbstractProjection):
     """Each element between `lower` and `upper`.
 
-    Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. In
-    half precision they round inward. Real and imaginary parts are bounded separately.
+    Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. They
+    round inward to the parameter's dtype. Real and imaginary parts are bounded separately.
     """
 
     lower: ArrayLike = eqx.field(converter=_as_bound)
@@ -49,6 +59,12 @@ class Box(AbstractProjection):
         bounds = self.lower, self.upper
         if not is_traced(bounds) and not np.all(np.less_equal(*bounds)):
             raise ValueError(f"Box needs lower <= upper, but got {self.lower} and {self.upper}.")
+
+    def _canonical(self) -> Self:
+        return self._with(
+            lower=_narrowed(self.lower, dtype_of(self.lower), side=-1),
+            upper=_narrowed(self.upper, dtype_of(self.upper), side=1),
+        )
 
     def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         for name, x in params.items():
@@ -65,7 +81,7 @@ class NonNegative(AbstractProjection):
     """Each element at least 0."""
 
     def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
-        return {name: _clipped(x, 0, math.inf, dtypes[name]) for name, x in params.items()}
+        return {name: _clipped(x, 0.0, math.inf, dtypes[name]) for name, x in params.items()}
 
 
 class L2Ball(AbstractProjection):
@@ -114,13 +130,13 @@ def _clipped(x: Array, lower: ArrayLike, upper: ArrayLike, dtype: Any) -> Array:
     if is_complex(x.dtype):
         return lax.complex(*(_clipped(part, lower, upper, part.dtype) for part in (x.real, x.imag)))
 
-    def inward(bound: ArrayLike, to_integer: Callable[[Array], Array]) -> Array:
-        bound = jnp.asarray(bound).astype(x.dtype)
-        return jnp.broadcast_to(
-            round_with(to_integer, bound, dtype) if is_half(dtype) else bound, x.shape
-        )
+    def inward(bound: ArrayLike, side: int) -> Array:
+        held = _narrowed(jnp.asarray(bound), x.dtype, side)
+        if is_half(dtype):
+            held = round_with(jnp.floor if side > 0 else jnp.ceil, held, dtype)
+        return jnp.broadcast_to(held, x.shape)
 
-    return jnp.clip(x, inward(lower, jnp.ceil), inward(upper, jnp.floor))
+    return jnp.clip(x, inward(lower, side=-1), inward(upper, side=1))
 
 
 def _shrunk_to(radius: Scalar, size: Scalar, params: Named, dtypes: dict[str, Any]) -> Named:

@@ -50,6 +50,8 @@ def check_optimizer(
         eqopt.testing.check_optimizer(eqopt.Adam(0.05), only=["converges", "edge_cases"])
         ```
     """
+    only = [only] if isinstance(only, str) else only
+    skip = [skip] if isinstance(skip, str) else skip
     if unknown := sorted({*(only or ()), *skip} - set(CHECKS)):
         raise ValueError(
             f"There is no check called {unknown[0]!r}. The checks are: {', '.join(CHECKS)}."

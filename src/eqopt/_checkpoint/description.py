@@ -1,7 +1,7 @@
 """What a checkpoint says about an optimizer besides its arrays."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .._core.entries import setting_entries
@@ -15,6 +15,9 @@ def describe(outermost: Part) -> dict[str, Any]:
         "classes": {prefix: type(part).__name__ for prefix, part in outermost._walk()},
         "options": {
             key: text for prefix, part in outermost._walk() for key, text in _options(part, prefix)
+        },
+        "parameters": {
+            prefix: _checksum(part._layout.trainable) for prefix, part in outermost._walk()
         },
         "hyperparameters": list(setting_entries(outermost)),
     }
@@ -43,10 +46,14 @@ def _options(module: Tunable, prefix: str) -> Iterator[tuple[str, str]]:
 def _text(value: Any) -> str:
     """The same in every process and release, so a function is only "a function"."""
     if isinstance(value, Selection):
-        checksum = zlib.crc32("\n".join(sorted(value.names)).encode())
-        return f"{len(value.names)} parameters (checksum {checksum:08x})"
+        return _checksum(value.names)
     if isinstance(value, tuple):
         return f"({', '.join(map(_text, value))})"
     if isinstance(value, str | int | float | None):
         return repr(value)
     return "a function" if callable(value) else "an object"
+
+
+def _checksum(names: Collection[str]) -> str:
+    checksum = zlib.crc32("\n".join(sorted(names)).encode())
+    return f"{len(names)} parameters (checksum {checksum:08x})"

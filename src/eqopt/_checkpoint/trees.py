@@ -1,6 +1,8 @@
 """Turn a user's tree into named arrays, and back."""
 
+import functools
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -69,16 +71,14 @@ def load(path: str | os.PathLike, like: Tree, *, hyperparameters: str = "saved")
     arrays, header = file.read(Path(path))
     leaves, treedef = _named(like)
     optimizers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Part)}
-    _check_optimizers(path, header["optimizers"], optimizers, hyperparameters == "saved")
+    compare = functools.partial(
+        _compare, path, header["optimizers"], {n: describe(x) for n, x in optimizers.items()}
+    )
+    compare("classes", _MEND)
+    if hyperparameters == "saved":
+        compare("options", 'Construct it as before, or pass hyperparameters="current".')
 
-    own = {
-        name: {
-            key.removeprefix(f"{name}/"): arrays.pop(key)
-            for key in list(arrays)
-            if key.startswith(f"{name}/") and key not in leaves
-        }
-        for name in optimizers
-    }
+    own = {name: _take(arrays, f"{name}/", leaves) for name in optimizers}
     plain = {name: x for name, x in leaves.items() if is_numeric(x)}
     expected = {name: x if is_array(x) else np.asarray(x) for name, x in plain.items()}
     complain(f"{path} does not fit `like`", differences(expected, arrays, _dtypes_fit), _MEND)
@@ -86,11 +86,11 @@ def load(path: str | os.PathLike, like: Tree, *, hyperparameters: str = "saved")
     leaves |= {name: _leaf_like(old, arrays[name]) for name, old in plain.items()}
     for name, opt in optimizers.items():
         if hyperparameters == "current":
-            dropped = header["optimizers"][name]["hyperparameters"]
-            own[name] = {
-                k: x for k, x in own[name].items() if k not in dropped
-            } | _current_settings(opt)
+            for key in header["optimizers"][name]["hyperparameters"]:
+                del own[name][key]
+            own[name] |= _current_settings(opt)
         leaves[name] = restored(opt, own[name], f"The optimizer in {path}")
+    compare("parameters", _MEND)  # last, since the slots name the parameters that differ
     return treedef.unflatten(leaves.values())
 
 
@@ -111,38 +111,28 @@ def _require_values(name: str, held: Any) -> None:
             raise ValueError(f"{name} is spread over several processes. Save such runs with Orbax.")
 
 
-def _check_optimizers(
-    path: Any, saved: dict[str, Any], like: dict[str, Part], with_options: bool
-) -> None:
-    def flat(descriptions: dict[str, Any], section: str) -> dict[str, str]:
-        return {
+def _take(arrays: dict[str, Any], prefix: str, but: Container[str]) -> dict[str, Any]:
+    keys = [key for key in arrays if key.startswith(prefix) and key not in but]
+    return {key.removeprefix(prefix): arrays.pop(key) for key in keys}
+
+
+def _compare(path: Any, saved: dict, current: dict, section: str, mend: str) -> None:
+    theirs, ours = (
+        {
             f"{name}/{key}".rstrip("/"): text
-            for name, d in descriptions.items()
+            for name, d in side.items()
             for key, text in d[section].items()
         }
-
-    def compare(section: str, mend: str, in_file_only: bool = False) -> None:
-        theirs, ours = flat(saved, section), flat(current, section)
-        keys = [
-            key
-            for key in (theirs if in_file_only else theirs | ours)
-            if theirs.get(key) != ours.get(key)
-        ]
-        lines = (
-            f"{key}: the file has {theirs.get(key, 'none')}, `like` has {ours.get(key, 'none')}"
-            for key in keys
-        )
-        complain(f"{path} holds another optimizer", lines, mend)
-
-    current = {name: describe(opt) for name, opt in like.items()}
-    compare("classes", _MEND)
-    if with_options:
-        # An option that the file lacks is newer than it, or is that of a replaced schedule.
-        compare(
-            "options",
-            'Construct it as before, or pass hyperparameters="current".',
-            in_file_only=True,
-        )
+        for side in (saved, current)
+    )
+    # An option that the file lacks is newer than it, or is that of a replaced schedule.
+    keys = theirs if section == "options" else theirs | ours
+    lines = (
+        f"{key}: the file has {theirs.get(key, 'none')}, `like` has {ours.get(key, 'none')}"
+        for key in keys
+        if theirs.get(key) != ours.get(key)
+    )
+    complain(f"{path} holds another optimizer", lines, mend)
 
 
 def _current_settings(opt: Part) -> dict[str, Any]:
@@ -155,15 +145,14 @@ def _current_settings(opt: Part) -> dict[str, Any]:
 
 
 def _dtypes_fit(like: Any, saved: Any) -> bool:
-    # jit turns Python numbers into 32-bit arrays, so either side may hold either form.
-    return saved.dtype == like.dtype or (like.shape == () and dtype_of(saved) == dtype_of(like))
+    # A step turns Python numbers and NumPy arrays into JAX's canonical dtypes.
+    may_change = like.shape == () or isinstance(like, np.ndarray)
+    return saved.dtype == like.dtype or (may_change and dtype_of(saved) == dtype_of(like))
 
 
 def _leaf_like(old: Any, saved: Any) -> Any:
     if not is_array(old):
         return saved.item()
     if isinstance(old, np.ndarray | np.generic):
-        return saved.astype(old.dtype) if isinstance(old, np.ndarray) else old.dtype.type(saved)
-    if isinstance(saved, jax.Array):  # a key
-        return placed_like(saved, old)
+        return saved if isinstance(old, np.ndarray) else saved[()]
     return placed_like(as_weak_as(old, copied_like(saved, old)), old)

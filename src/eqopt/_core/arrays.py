@@ -67,6 +67,12 @@ def widest_real_dtype(dtypes: Any) -> np.dtype:
     return np.dtype(np.float64 if double else np.float32)
 
 
+def cast(x: Any, dtype: Any) -> Array:
+    """A strongly typed array of `dtype`: `x` itself if it is one, as a PRNG key must be."""
+    is_ready = is_array(x) and x.dtype == dtype and not getattr(x, "weak_type", False)
+    return x if is_ready else jnp.asarray(x).astype(dtype)
+
+
 def own_copy(x: Any) -> Array:
     """A strongly typed JAX array that shares its buffer with nothing."""
     return jnp.array(x, dtype=dtype_of(x), copy=True)
@@ -80,7 +86,7 @@ def placed_like(new: Any, old: Any) -> Any:
 
 def copied_like(new: Any, old: Any) -> Array:
     """The values of `new` in a buffer of their own, typed and placed like `old`."""
-    new = (new if is_array(new) else np.asarray(new)).astype(old.dtype)
+    new = cast(new, old.dtype) if isinstance(new, jax.Array) else np.asarray(new, old.dtype)
     sharding = None if is_traced(new) else _committed_sharding(old)
     return jnp.array(new) if sharding is None else jax.device_put(new, sharding, may_alias=False)
 

@@ -8,7 +8,8 @@ from beartype import beartype
 from jaxtyping import Array, Inexact, PyTree, jaxtyped
 
 from .annotations import Named
-from .arrays import is_inexact
+from .arrays import dtype_of, is_array, is_inexact
+from .hyper import domains
 from .layout import Layout
 from .mismatch import complain, differences, same_kind
 from .part import Part
@@ -75,6 +76,12 @@ def check_state(outermost: Part) -> None:
         # A compressed slot is told apart by its codes.
         found = {key: getattr(x, "codes", x) for key, x in found.items()}
         expected["count"], found["count"] = jax.ShapeDtypeStruct((), "int32"), part.count
+        for name in domains(part):
+            if is_array(value := getattr(part, name)):
+                expected[prefix + name], found[prefix + name] = (
+                    jax.ShapeDtypeStruct((), dtype_of(value)),
+                    value,
+                )
         complain(
             f"The state of {type(part).__name__} is not as init made it",
             differences(expected, found),

@@ -48,7 +48,8 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
             {key: _outline(x) for key, x in saved.items()},
             same_kind,
         ),
-        "Construct the optimizer, and init it, as in the run that saved this state.",
+        "Construct the optimizer, and init it, as in the run that saved this state. "
+        "Only a Storage with compensated rounding has remainders.",
     )
     return like._map_parts(lambda prefix, part: _filled(part, lambda key: saved[prefix + key]))
 
@@ -115,11 +116,8 @@ def _reshaped_for(part: Part, prefix: str, saved: Mapping[str, Any]) -> Part:
 
 
 def _filled(part: Part, read: Callable[[str], Any]) -> Part:
-    def like(old: Any, new: Any) -> Any:
-        return copied_like(new, old)
-
     fields = jax.tree.map_with_path(
-        lambda path, old: like(old, read(_key(path))), _fixed_fields(part)
+        lambda path, old: copied_like(read(_key(path)), old), _fixed_fields(part)
     )
     for name, domain in domains(part).items():
         domain.check(label_of(part, name), fields[name], np.shape(part.count))
@@ -134,9 +132,10 @@ def _filled(part: Part, read: Callable[[str], Any]) -> Part:
     joined = {i: read(f"joined/{i}/{name}") for name, i in plan.cohorts.items()}
     return part._with(
         **fields,
-        state=jax.tree.map(like, part.state, state),
-        _joined=tuple(like(old, joined[i]) for i, old in enumerate(part._joined)),
+        state=jax.tree.map(copied_like, state, part.state),
+        _joined=tuple(copied_like(joined[i], old) for i, old in enumerate(part._joined)),
         _remainder={
-            name: like(old, read(f"remainder/{name}")) for name, old in part._remainder.items()
+            name: copied_like(read(f"remainder/{name}"), old)
+            for name, old in part._remainder.items()
         },
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -16,18 +17,21 @@ from .layout import Layout
 from .leaf import Leaf
 from .leafwise import bare_copy, describe
 from .part import AnyPart, Part
-from .plan import SMALLEST_COMPRESSED, Held, Plan, Quantized, Spec, encode, kind_of
+from .plan import SMALLEST_COMPRESSED, Held, Plan, Quantized, Spec, encode
 from .selectors import Catalogue
+from .sharding import sharded_axes
 
 
 def fresh(template: AnyPart, params: Named, layout: Layout, catalogue: Catalogue) -> AnyPart:
+    template = template._canonical()
     part = template._with(_layout=layout, _joined=(), _remainder={}, **_own_arrays(template))
     part = part._resolved(catalogue)
 
     def fresh_child(label: str, child: Part) -> Part:
         return fresh(child, params, layout.restricted_to(part._share(label)), catalogue)
 
-    part = _with_fresh_slots(part._map_children(fresh_child), params)
+    part = part._map_children(fresh_child)
+    part = holding(part, _fresh_slots(part, params), layout.read(catalogue.model))
     return part._start(layout.pick(params))
 
 
@@ -48,7 +52,7 @@ def _own_arrays(template: Part) -> dict[str, Any]:
     return jax.tree.map(copy, fields, is_leaf=lambda x: isinstance(x, Part))
 
 
-def _with_fresh_slots(part: AnyPart, params: Named) -> AnyPart:
+def _fresh_slots(part: Part, params: Named) -> dict[str, dict[str, Held]]:
     layout = part._layout
     held: dict[str, dict[str, Held]] = {name: {} for name in layout.trainable}
     if type(part)._init_leaf is not Part._init_leaf:
@@ -62,19 +66,25 @@ def _with_fresh_slots(part: AnyPart, params: Named) -> AnyPart:
                 )
             except TypeError as error:
                 raise TypeError(f"{name}: {error}") from error
-    return holding(part, held)
+    return held
 
 
-def holding(part: AnyPart, held: dict[str, dict[str, Held]]) -> AnyPart:
+def holding(part: AnyPart, held: dict[str, dict[str, Held]], params: Named) -> AnyPart:
     """`part` with these slots, by name and then by slot, and a plan to match."""
     layout = part._layout
+    pack = layout.storage.pack and part._follows_storage
+
+    def kind(name: str) -> Hashable:
+        param, sharding = layout.trainable[name], sharded_axes(params[name]) if pack else None
+        return working_dtype(param.dtype), param.role, param.axes, part._decays(name), sharding
+
     plan = Plan(
         specs={
             name: {slot: _spec(x, layout.trainable[name].dtype) for slot, x in slots.items()}
             for name, slots in held.items()
         },
-        kinds={name: kind_of(layout, name, part._decays(name)) for name in held},
-        pack=layout.storage.pack and part._follows_storage,
+        kinds={name: kind(name) for name in held},
+        pack=pack,
     )
     return part._with(_plan=plan, state=plan.packed(held))
 

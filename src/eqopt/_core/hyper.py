@@ -172,6 +172,10 @@ class Tunable(eqx.Module):
     def _repr_items(self) -> list[str]:
         return [f"{f.name}={show(getattr(self, f.name))}" for f in arguments(self)]
 
+    def _canonical(self) -> Self:
+        """Last changes before `init` casts NumPy's float64 to whatever JAX works in."""
+        return self
+
     def _at(self, step: Count) -> Self:
         """A copy with every schedule evaluated."""
         return self._with(

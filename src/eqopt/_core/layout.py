@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from . import layers
@@ -116,12 +117,31 @@ def survey(model: Flat, trainable: Any, frozen: Any, storage: Storage) -> tuple[
     catalogue = catalogue.restricted_to(params)
     chosen = chosen - catalogue.select(as_selector(frozen), "frozen").names
 
+    if not params:
+        _explain_absence(model)
+    catalogue.trainable = frozenset(chosen)
+
     constants = frozenset(
         site.path
         for site, leaf in model
         if is_python_float(leaf) and not site.passes_through and site.name not in params
     )
     return Layout(params, params, constants, storage).restricted_to(chosen), catalogue
+
+
+def _explain_absence(model: Flat) -> None:
+    """An empty tree is fine, but not one whose parameters are out of sight."""
+    for site, leaf in model:
+        if site.holder == 0:
+            raise TypeError(
+                "To train an optimizer's own values, name them: trainable='learning_rate'."
+            )
+        fields = None if is_numeric(leaf) else getattr(leaf, "__dict__", None)
+        if any(map(is_inexact_array, jax.tree.leaves(fields))):
+            raise TypeError(
+                f"{type(leaf).__name__} is not a PyTree, so its arrays cannot be trained. "
+                "Make it an eqx.Module, or register it with jax.tree_util."
+            )
 
 
 def _is_floating(leaf: Any, tree: Flat) -> bool:

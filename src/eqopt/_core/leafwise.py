@@ -11,12 +11,12 @@ from jaxtyping import Array
 
 from . import mismatch, noise
 from .annotations import Count, Named, Slots, State
-from .arrays import real_dtype, working_dtype
+from .arrays import cast, dtype_of, real_dtype, working_dtype
 from .control import run_if
 from .hyper import arguments, domains
 from .leaf import Leaf
 from .part import Part
-from .plan import Held, by_slot, decode, encode, stack, unstack
+from .plan import Held, by_slot, decode, encode
 
 _LARGEST_BATCHED = 2**20  # a larger matrix fills the machine by itself
 
@@ -114,7 +114,7 @@ def _run(formula: Formula, stacked: bool, part: Any, arrays: list, state: Slots,
         returned = formula(part, *arrays, dict(state), leaf)
         _check_returned(f"{type(part).__name__}.{formula.__name__}", arrays[0], state, returned)
         # A weak type would make the next step trace again.
-        return jax.tree.map(lambda x: x.astype(x.dtype), returned)
+        return jax.tree.map(lambda x: cast(x, dtype_of(x)), returned)
 
     return (jax.vmap(one) if stacked else one)(arrays, state)
 
@@ -126,20 +126,16 @@ def _run_compressed(
     # The result takes over the buffer of the last input like it, which is the parameter.
     into = max(i for i, x in enumerate(arrays) if x is not None and x.shape == arrays[0].shape)
 
-    def body(carry: tuple, inputs: tuple) -> tuple:
-        (array, held), (part, others, leaf, salts) = carry, inputs
+    def body(carry: tuple) -> tuple:
+        array, held = carry
         state = held | {slot: decode(held[slot], spec) for slot, spec in specs}
-        result, state = _run(
-            formula, False, part, [*others[:into], array, *others[into:]], state, leaf
-        )
-        return result, state | {
-            slot: encode(state[slot], spec, salts[slot]) for slot, spec in specs
-        }
+        inputs = [*arrays[:into], array, *arrays[into + 1 :]]
+        result, state = _run(formula, False, part, inputs, state, leaf)
+        return result, state | {s: encode(state[s], spec, salts[s]) for s, spec in specs}
 
     # Left alone, XLA decompresses every parameter's state before it compresses any. It
     # cannot see that this condition always holds, and runs such loops one by one.
-    others = arrays[:into] + arrays[into + 1 :]
-    return run_if(leaf.count >= 0, body, (arrays[into], held), (part, others, leaf, salts))
+    return run_if(leaf.count >= 0, body, (arrays[into], held))
 
 
 def _check_returned(method: str, array: Array, state: Slots, returned: Any) -> None:
@@ -158,8 +154,12 @@ def _check_returned(method: str, array: Array, state: Slots, returned: Any) -> N
 
 
 def _together(trees: list[Any]) -> Any:
-    return trees[0] if len(trees) == 1 else stack(trees)
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
 
 
 def _apart(tree: Any, length: int) -> list[Any]:
-    return [tree] if length == 1 else unstack(tree, length)
+    if length == 1:
+        return [tree]
+    leaves, treedef = jax.tree.flatten(tree)
+    columns = [jnp.unstack(leaf) for leaf in leaves]
+    return [treedef.unflatten([column[i] for column in columns]) for i in range(length)]

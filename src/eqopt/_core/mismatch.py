@@ -36,7 +36,9 @@ def differences(
         elif np.shape(got) != tuple(want.shape):
             lines[name] = f"expected shape {tuple(want.shape)}, found {np.shape(got)}"
         elif not dtypes_fit(want, got):
-            lines[name] = f"expected dtype {want.dtype}, found {dtype_of(got)}"
+            lines[name] = (
+                f"expected dtype {want.dtype}, found {getattr(got, 'dtype', type(got).__name__)}"
+            )
     extras = {
         name: f"expected nothing, found shape {np.shape(got)}"
         for name, got in found.items()

@@ -41,9 +41,9 @@ class AbstractOptimizer(Stateful):
         """
         layout, model, gradient = checks.layout_of(self), Flat(params), Flat(grads)
         checks.check_order(gradient, model)
-        new, opt = _compiled_update(
-            self, layout.read(gradient), layout.read(model), model.structure, True
-        )
+        named = layout.read(model)
+        opt = sharding.following(self, named)
+        new, opt = _compiled_update(opt, layout.read(gradient), named, model.structure, True)
         return layout.write(model, new), opt
 
     @checked
@@ -51,7 +51,6 @@ class AbstractOptimizer(Stateful):
         self: Opt,
         loss_fn: Callable[..., Any],
         params: Tree,
-        /,
         *args: Any,
         has_aux: bool = False,
         value_and_grad: tuple[Any, Any] | None = None,
@@ -88,11 +87,11 @@ class AbstractOptimizer(Stateful):
             value, aux = _with_aux(value_and_grad[0], has_aux)
             grads = layout.read(Flat(value_and_grad[1]))
 
-        scaled = value_and_grad is None
+        opt, scaled = sharding.following(self, named), value_and_grad is None
         if self._having(Trait.NEEDS_LOSS):
-            new, opt = _update(self, grads, named, model.structure, scaled, objective, value)
+            new, opt = _update(opt, grads, named, model.structure, scaled, objective, value)
         else:
-            new, opt = _compiled_update(self, grads, named, model.structure, scaled)
+            new, opt = _compiled_update(opt, grads, named, model.structure, scaled)
         return layout.write(model, new), opt, (value, aux) if has_aux else value
 
     def eval_params(self, params: Tree) -> Tree:
@@ -113,7 +112,7 @@ class AbstractOptimizer(Stateful):
                 f"No part of this {type(self).__name__} listens to observe. "
                 "Wrap the optimizer in eqopt.ReduceOnPlateau."
             )
-        if jnp.shape(value) != ():
+        if jnp.shape(value) not in ((), jnp.shape(self.count)):
             raise TypeError(f"observe takes a scalar, not an array of shape {jnp.shape(value)}.")
         return self._map_parts(
             lambda _, part: part._observe(value) if part._traits() & Trait.LISTENS else part

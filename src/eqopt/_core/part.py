@@ -42,7 +42,7 @@ def tracked(start: bool | int | float | None, *, init: Literal[False] = False) -
     if isinstance(start, int):
         blank = np.array(start, bool if isinstance(start, bool) else np.int32)
     metadata = {"start": start if blank is None else blank}
-    return eqx.field(init=init, default_factory=lambda: blank, metadata=metadata)
+    return eqx.field(init=init, repr=False, default_factory=lambda: blank, metadata=metadata)
 
 
 def unset() -> Any:
@@ -61,19 +61,29 @@ else:
 class Part(Tunable, metaclass=_Meta):  # pyright: ignore[reportGeneralTypeIssues]
     """One node in a stack of optimizers and transforms."""
 
-    state: State = eqx.field(init=False, default_factory=dict)
+    state: State = eqx.field(init=False, repr=False, default_factory=dict)
     # The count at which each cohort joined.
-    _joined: tuple[Count, ...] = eqx.field(init=False, default_factory=tuple)
+    _joined: tuple[Count, ...] = eqx.field(init=False, repr=False, default_factory=tuple)
     # The low bits of half-precision weights, in the outermost part only.
-    _remainder: Named = eqx.field(init=False, default_factory=dict)
-    _plan: Plan = eqx.field(init=False, default_factory=unset, static=True)
-    _layout: Layout = eqx.field(init=False, default_factory=unset, static=True)
+    _remainder: Named = eqx.field(init=False, repr=False, default_factory=dict)
+    _plan: Plan = eqx.field(init=False, repr=False, default_factory=unset, static=True)
+    _layout: Layout = eqx.field(init=False, repr=False, default_factory=unset, static=True)
 
     # Whether `Storage` may pack and compress `state`.
     _follows_storage: ClassVar[bool] = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here, so that a subclass may have an __init__ of its own.
+        self = super().__new__(cls, *args, **kwargs)
+        for field in dataclasses.fields(cls):
+            if not field.init and callable(field.default_factory):
+                vars(self)[field.name] = field.default_factory()
+        return self
+
     def __check_init__(self) -> None:
         for field in arguments(self):
+            if isinstance(field.type, type) and issubclass(field.type, Tunable):
+                continue  # its annotation is checked, which says more
             leaves = jax.tree.leaves(getattr(self, field.name))
             if not field.metadata.get("static") and not all(map(is_numeric, leaves)):
                 raise TypeError(

@@ -42,8 +42,8 @@ class Flat:
     """A tree taken apart."""
 
     def __init__(self, tree: Any):
-        self.leaves, treedef = jax.tree.flatten(tree)
-        self.structure = _structure(treedef)
+        self.leaves, self._treedef = jax.tree.flatten(tree)
+        self.structure = _structure(self._treedef)
 
     def __iter__(self) -> Iterator[tuple[Site, Any]]:
         return zip(self.structure.sites, self.leaves, strict=True)
@@ -53,7 +53,7 @@ class Flat:
         leaves = list(self.leaves)
         for path, leaf in changes.items():
             leaves[self.structure.positions[path]] = leaf
-        return self.structure.treedef.unflatten(leaves)
+        return self._treedef.unflatten(leaves)
 
 
 def dotted(path: jtu.KeyPath) -> str:
@@ -96,14 +96,15 @@ def _walk(node: Any, path: tuple, ancestors: tuple) -> Iterator[tuple[tuple, tup
 
 def _site(name: str, path: tuple, ancestors: tuple) -> Site:
     holders = (i for i, node in enumerate(ancestors) if isinstance(node, Tunable))
-    buffers = (eqx.nn.StateIndex, eqx.nn.State, eqx.nn.Dropout)
+    is_state = any(isinstance(node, eqx.nn.StateIndex | eqx.nn.State) for node in ancestors)
+    keys = tuple(dotted((key,)) for key in path)
     return Site(
         name,
         path=jtu.keystr(path),
-        keys=tuple(dotted((key,)) for key in path),
+        keys=keys,
         ancestors=ancestors,
         holder=next(holders, None),
-        is_buffer=any(isinstance(node, buffers) for node in ancestors),
+        is_buffer=is_state or (keys[-1:] == ("p",) and isinstance(ancestors[-1], eqx.nn.Dropout)),
     )
 
 

@@ -16,8 +16,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .annotations import State
-from .arrays import working_dtype
-from .layout import Layout
+from .arrays import cast
 from .quantize import Quantized, dequantize, quantize
 from .rounding import round_stochastically
 
@@ -70,7 +69,8 @@ class Plan:
         """The shape and dtype of every buffer, by `slot/key`."""
         return {
             f"{slot}/{key}": jax.ShapeDtypeStruct(
-                (len(names),) * (len(names) > 1) + spec.shape, jnp.dtype(spec.held_as or spec.dtype)
+                (len(names),) * (len(names) > 1) + spec.shape,
+                jnp.dtype(spec.held_as) if spec.held_as else spec.dtype,
             )
             for key, names in self.buffers.items()
             for slot, spec in self.specs[names[0]].items()
@@ -78,21 +78,25 @@ class Plan:
 
     def unpacked(self, state: State) -> dict[str, dict[str, Held]]:
         """By name and then by slot, still compressed."""
-        found: dict[str, dict[str, Held]] = {}
+        found: dict[str, dict[str, Held]] = {name: {} for name in self.specs}
         for key, names in self.buffers.items():
-            held = {slot: state[slot][key] for slot in self.specs[names[0]]}
-            found |= (
-                {key: held}
-                if len(names) == 1
-                else dict(zip(names, unstack(held, len(names)), strict=True))
-            )
+            for slot, spec in self.specs[names[0]].items():
+                held = state[slot][key]
+                rows = [held] if len(names) == 1 else _rows(held, _pack_axis(spec))
+                for name, row in zip(names, rows, strict=True):
+                    found[name][slot] = row
         return found
 
     def packed(self, by_name: dict[str, dict[str, Held]]) -> State:
         """Undo `unpacked`."""
+
+        def buffer(names: tuple[str, ...], slot: str, spec: Spec) -> Held:
+            rows = [by_name[name][slot] for name in names]
+            return rows[0] if len(rows) == 1 else _stacked(rows, _pack_axis(spec))
+
         return by_slot(
             {
-                key: by_name[key] if len(names) == 1 else stack([by_name[n] for n in names])
+                key: {s: buffer(names, s, spec) for s, spec in self.specs[names[0]].items()}
                 for key, names in self.buffers.items()
             }
         )
@@ -103,22 +107,17 @@ class Plan:
         return small and bool(specs)
 
 
-def kind_of(layout: Layout, name: str, decays: bool) -> Hashable:
-    param = layout.trainable[name]
-    return working_dtype(param.dtype), param.role, param.axes, decays
-
-
 def encode(value: Array, spec: Spec, salt: Array | None = None) -> Held:
     """Compress a slot as its spec asks: stochastically, if there is a salt."""
     if spec.held_as == "int8":
         return quantize(value, salt)
     if spec.held_as == "bfloat16" and salt is not None:
         return round_stochastically(value, jnp.bfloat16, salt)
-    return value.astype(spec.held_as or spec.dtype)
+    return cast(value, spec.held_as or spec.dtype)
 
 
 def decode(held: Held, spec: Spec) -> Array:
-    return (dequantize(held) if isinstance(held, Quantized) else held).astype(spec.dtype)
+    return cast(dequantize(held) if isinstance(held, Quantized) else held, spec.dtype)
 
 
 def recode(held: Held, spec: Spec) -> Held:
@@ -136,23 +135,16 @@ def by_slot(by_key: dict[str, dict[str, Any]]) -> State:
     return state
 
 
-def stack(trees: list[Any]) -> Any:
-    return jax.tree.map(_stacked, *trees)
+def _pack_axis(spec: Spec) -> int:
+    """Counted from the end, since a batch of optimizers has further axes in front."""
+    return -len(spec.shape) - 1
 
 
-def unstack(tree: Any, length: int) -> list[Any]:
-    leaves, treedef = jax.tree.flatten(tree)
-    columns = [_rows(leaf) for leaf in leaves]
-    return [treedef.unflatten([column[i] for column in columns]) for i in range(length)]
+def _stacked(rows: list[Any], axis: int) -> Any:
+    stack = functools.partial(jnp.stack, axis=axis)
+    return jax.eval_shape(stack, rows) if isinstance(rows[0], jax.ShapeDtypeStruct) else stack(rows)
 
 
-def _stacked(*rows: Any) -> Any:
-    if isinstance(rows[0], jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct((len(rows), *rows[0].shape), rows[0].dtype)
-    return jnp.stack(rows)
-
-
-def _rows(x: Any) -> Any:
-    if isinstance(x, jax.ShapeDtypeStruct):
-        return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype)] * x.shape[0]
-    return jnp.unstack(x)
+def _rows(x: Any, axis: int) -> Any:
+    unstack = functools.partial(jnp.unstack, axis=axis)
+    return jax.eval_shape(unstack, x) if isinstance(x, jax.ShapeDtypeStruct) else unstack(x)

@@ -52,7 +52,9 @@ def quantize(x: Float[Array, "*shape"], salt: Array | None) -> Quantized:
     chance = 0.5 if salt is None else _tiled(noise.uniform(salt, x.shape), blocks).astype(x.dtype)
     level += ((ratio - low > chance * (high - low)) | (ratio > 1 - 1e-6)).astype(x.dtype)
     # A second moment rounded to zero would make the next step divide by eps alone.
-    level = jnp.where(tiles == 0, 0, jnp.where(signed, level, jnp.maximum(level, 1)))
+    # A signed block must keep a negative entry, or it would not be signed once decoded.
+    must_stay = ~signed | (tiles <= lowest * (1 - 1e-6))
+    level = jnp.where(tiles == 0, 0, jnp.where(must_stay, jnp.maximum(level, 1), level))
 
     codes = jnp.where(signed, jnp.sign(tiles) * level, level - 128).astype(jnp.int8)
     return Quantized(codes.reshape(x.shape), jnp.where(signed, -peak, peak).reshape(blocks))

@@ -7,24 +7,37 @@ import jax
 import jax.numpy as jnp
 
 from .arrays import is_array, own_copy, placed_like
-from .hyper import arguments, domains, label_of
+from .hyper import AbstractSchedule, Tunable, arguments, domains, label_of
 from .part import AnyPart, Part
 
 
 def replaced(outermost: AnyPart, group: str | None, values: dict[str, Any]) -> AnyPart:
-    parts = dict(outermost._walk())
+    parts = {
+        prefix + key: x for prefix, part in outermost._walk() for key, x in _tunables(part).items()
+    }
     if group is not None:
         parts = _within_group(parts, group)
     owners = {name: _owner(parts, name) for name in values}
 
     def replace(prefix: str, part: Part) -> Part:
-        mine = [name for name, owner in owners.items() if owner == prefix]
-        part = part._with(**{name: _prepared(part, name, values[name]) for name in mine})
-        if mine:
-            part._check_together()
+        for key, module in _tunables(part).items():
+            if mine := [name for name, owner in owners.items() if owner == prefix + key]:
+                module = module._with(**{n: _prepared(part, module, n, values[n]) for n in mine})
+                module._check_together()
+                part = part._with(**{key: module}) if key else module
         return part
 
     return outermost._map_parts(replace)
+
+
+def _tunables(part: Part) -> dict[str, Any]:
+    """The part itself, and any projection that it holds, by field."""
+    held = {field.name: getattr(part, field.name) for field in arguments(part)}
+    return {"": part} | {
+        name: x
+        for name, x in held.items()
+        if isinstance(x, Tunable) and not isinstance(x, Part | AbstractSchedule)
+    }
 
 
 def _groups_of(prefix: str) -> list[str]:
@@ -79,8 +92,8 @@ def _owner(parts: dict[str, Part], name: str) -> str:
 _REBUILD = "Construct a new optimizer and call init(model, carry=opt)."
 
 
-def _prepared(part: Part, name: str, value: Any) -> Any:
-    domain, label, old = domains(part)[name], label_of(part, name), getattr(part, name)
+def _prepared(part: Part, module: Tunable, name: str, value: Any) -> Any:
+    domain, label, old = domains(module)[name], label_of(module, name), getattr(module, name)
     batch_shape = jnp.shape(part.count)  # not () for a batch of optimizers outside vmap
     value = domain.convert(value)
     if domain.optional and (value is None) != (old is None):

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,13 @@ from .paths import Flat, Site
 Selector: TypeAlias = str | type | Role | Callable[[Any], Any] | tuple | list
 """A glob on names, a module class, a `Role`, a function as for `eqx.tree_at`, or a
 tuple of them, which is their union."""
+
+_FLAX_NAMES = {
+    Role.MATRIX: "kernel",
+    Role.EMBEDDING: "embedding",
+    Role.BIAS: "bias",
+    Role.NORM: "scale",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Catalogue:
     def __init__(self, model: Flat, candidates: dict[str, Candidate]):
         self.model = model
         self.candidates = candidates
+        self.trainable = frozenset(candidates)
 
     def restricted_to(self, names: Iterable[str]) -> "Catalogue":
         return Catalogue(self.model, {name: self.candidates[name] for name in names})
@@ -81,7 +90,7 @@ class Catalogue:
             case Selection():
                 return self._reuse(selector, label)
             case Role():
-                return {n for n, c in items if c.role is selector and c.site.holder is None}
+                return self._with_role(selector, label)
             case type():
                 return {n for n, c in items if _lies_in(c.site, selector)}
             case str():
@@ -91,6 +100,22 @@ class Catalogue:
         if not names:
             raise ValueError(
                 f"{label}: {show(selector)} matches no parameter. " + self.nearest(show(selector))
+            )
+        return names
+
+    def _with_role(self, role: Role, label: str) -> set[str]:
+        own = {name: c for name, c in self.candidates.items() if c.site.holder is None}
+        names = {name for name, c in own.items() if c.role is role}
+        lookalikes = (
+            n
+            for n, c in own.items()
+            if c.role is Role.OTHER and c.site.keys[-1:] == (_FLAX_NAMES.get(role),)
+        )
+        if not names and (missed := next(lookalikes, None)):
+            warnings.warn(
+                f"{label}: {role!r} matches nothing, not even {missed}, since roles come from "
+                f"Equinox layers. Pick such arrays by name, as in '*{_FLAX_NAMES[role]}'.",
+                stacklevel=2,
             )
         return names
 

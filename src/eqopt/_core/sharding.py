@@ -38,6 +38,11 @@ def mesh_of(tree: Any) -> Any:
     return None if mesh is None or mesh.manual_axes else mesh
 
 
+def sharded_axes(x: Any) -> tuple:
+    """Which mesh axes split which axes of `x`, as far as that can be told."""
+    return _split_axes(_spec(x))
+
+
 def placement_of(params: Named) -> Placement | None:
     """What a trace could not tell about `params`: their sharding over Auto axes."""
     mesh = mesh_of(params)
@@ -50,8 +55,7 @@ def built_in_place(build: Callable[[Named], AnyPart], params: Named) -> AnyPart:
     """`build(params)`, with every array sharded from the moment that it exists."""
     mesh = mesh_of(params)
     if mesh is None:
-        first = next(iter(params.values()), None)
-        return placed_like(build(params), first)
+        return placed(build(params), params)
 
     unsharded = {n: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)) for n, x in params.items()}
     shardings = _shardings(jax.eval_shape(build, unsharded), params, mesh)
@@ -65,12 +69,30 @@ def placed(part: AnyPart, params: Named) -> AnyPart:
     """`part` moved to where `params` are."""
     mesh = mesh_of(params)
     if mesh is None:
+        if (over := part._layout.storage.shard_over) and params and not is_traced(params):
+            raise ValueError(
+                f"Storage's shard_over is {over!r}, but the parameters are on no mesh. "
+                "Place them first, as with eqx.filter_shard(model, NamedSharding(mesh, P()))."
+            )
         part = placed_like(part, next(iter(params.values()), None))
     elif not is_traced(params):
         part = jax.device_put(part, _shardings(part, params, mesh))
     elif mesh.explicit_axes:
         part = jax.reshard(part, _shardings(part, params, mesh))
     return _remembering(part, params)
+
+
+def following(part: AnyPart, params: Named) -> AnyPart:
+    """Outside jit it can be seen that a model has moved since `init`, so move along."""
+    if (known := part._layout.placement) is None or not params.keys() >= known.specs.keys():
+        return part
+    now = placement_of(params := part._layout.pick(params))
+    return part if now is None or _is_equivalent(now, known) else placed(part, params)
+
+
+def _is_equivalent(a: Placement, b: Placement) -> bool:
+    same_axes = (_split_axes(a.specs[name]) == _split_axes(b.specs[name]) for name in a.specs)
+    return a.mesh_shape == b.mesh_shape and all(same_axes)
 
 
 def keeping_shardings(
@@ -87,6 +109,11 @@ def keeping_shardings(
     placement = part._layout.placement
     if placement is not None and placement.mesh_shape == mesh.shape_tuple:
         update = functools.partial(_constrained, update, placement.specs)
+    elif part._layout.storage.shard_over in mesh.auto_axes:
+        raise TypeError(
+            "To shard its state over an Auto axis, the optimizer must see where the "
+            "parameters are. Outside jit, call opt = opt.shard_like(model)."
+        )
     return same_shardings(update, (params, part), part, grads, params, *others)
 
 
@@ -257,6 +284,10 @@ def _sharding(x: Any) -> NamedSharding | None:
 def _spec(x: Any) -> tuple:
     sharding = _sharding(x)
     return () if sharding is None else tuple(sharding.spec)
+
+
+def _split_axes(spec: tuple) -> tuple:
+    return tuple((axis, _names(entry)) for axis, entry in enumerate(spec) if entry)
 
 
 def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -10,7 +11,7 @@ from . import sharding
 from .annotations import Count, Named, checked
 from .arrays import is_array
 from .carry import carried
-from .checks import check_params, layout_of
+from .checks import check_params, check_state, layout_of
 from .entries import entries, restored
 from .fresh import fresh
 from .hyper import HyperLike
@@ -19,10 +20,9 @@ from .part import Part
 from .paths import Flat
 from .replace import replaced
 from .selectors import Selector
-from .storage import Storage
+from .storage import DEFAULT_STORAGE, Storage
 
 S = TypeVar("S", bound="Stateful")
-_DEFAULT_STORAGE = Storage()
 
 
 class Stateful(Part):
@@ -36,7 +36,7 @@ class Stateful(Part):
         trainable: Selector | None = None,
         frozen: Selector | None = None,
         carry: Part | None = None,
-        storage: Storage = _DEFAULT_STORAGE,
+        storage: Storage = DEFAULT_STORAGE,
     ) -> S:
         """A copy with fresh state. `self` stays usable as a template.
 
@@ -59,7 +59,7 @@ class Stateful(Part):
         part = sharding.built_in_place(build, named)
         if carry is None:
             return part
-        layout_of(carry)
+        check_state(carry)
         return sharding.placed(carried(part, carry), named)
 
     def replace(self: S, *, group: str | None = None, **hyperparameters: HyperLike | None) -> S:
@@ -80,12 +80,14 @@ class Stateful(Part):
     def metrics(self) -> dict[str, Array]:
         """Scalars to log: `count`, the next update's `learning_rate`, and what parts add."""
         layout_of(self)
-        return {"count": self.count} | self._metrics(self.count)
+        # Copies, which can still be read once this optimizer has been donated.
+        return jax.tree.map(jnp.copy, {"count": self.count} | self._metrics(self.count))
 
     def state_dict(self) -> dict[str, Array]:
         """Every hyperparameter and all state, under flat keys such as `mu/layers.0.weight`.
 
-        The view is the same under every `Storage`: slots come unpacked and decompressed.
+        Slots come unpacked and decompressed under every `Storage`. The arrays may be this
+        optimizer's own, so copy them if you keep them past a step that donates it.
         """
         layout_of(self)
         return entries(self, decoded=True)  # pyright: ignore[reportReturnType]

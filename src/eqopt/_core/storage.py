@@ -13,7 +13,8 @@ class Storage:
 
     Attributes:
         state_dtype: `"bfloat16"` or `"int8"` compresses the full-size slots of rules
-            and transforms, for parameters of 4,096 elements or more.
+            and transforms, for parameters of 4,096 elements or more. Derivatives do not
+            pass through int8 slots.
         rounding: How updates reach half-precision weights. `"compensated"` keeps 16
             more bits per weight, so small steps add up as on float32 weights.
             `"stochastic"` is unbiased and keeps nothing. `"nearest"` drops any step
@@ -29,6 +30,7 @@ class Storage:
     rounding: Literal["compensated", "stochastic", "nearest"] = "compensated"
     pack: bool = False
     seed: int = 0
+    _: dataclasses.KW_ONLY
     shard_over: str | None = None
 
     def __post_init__(self) -> None:
@@ -42,3 +44,6 @@ class Storage:
     def _require(self, field: str, *choices: Any) -> None:
         if (value := getattr(self, field)) not in choices:
             raise ValueError(f"Storage's {field} must be one of {choices}, not {value!r}.")
+
+
+DEFAULT_STORAGE = Storage()

@@ -1,13 +1,11 @@
 """Widen a model's weights and gradients on the way in, and round once on the way out."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from . import noise, rounding
 from .annotations import Flag, Named, Scalar
-from .arrays import as_weak_as, is_complex, is_half, working_dtype
+from .arrays import as_weak_as, cast, is_complex, is_half, working_dtype
 from .control import select
 from .layout import Layout
 from .numerics import times
@@ -23,7 +21,7 @@ def working_params(part: Part, params: Named) -> Named:
     return {
         name: rounding.join(params[name], part._remainder[name])
         if name in part._remainder
-        else _cast(params[name], working_dtype(param.dtype))
+        else cast(params[name], working_dtype(param.dtype))
         for name, param in part._layout.trainable.items()
     }
 
@@ -32,7 +30,7 @@ def working_grads(layout: Layout, grads: Named, loss_scale: Scalar | None = None
     """Directions of steepest ascent: `jax.grad` gives their complex conjugates."""
     found = {}
     for name, param in layout.trainable.items():
-        grad = conjugate(_cast(grads[name], working_dtype(param.dtype)))
+        grad = conjugate(cast(grads[name], working_dtype(param.dtype)))
         found[name] = grad if loss_scale is None else times(1 / loss_scale, grad)
     return found
 
@@ -42,7 +40,18 @@ def conjugate(x: Array) -> Array:
 
 
 def nearest_params(layout: Layout, working: Named) -> Named:
-    return {name: _cast(x, layout.trainable[name].dtype) for name, x in working.items()}
+    return {name: cast(x, layout.trainable[name].dtype) for name, x in working.items()}
+
+
+def randomly_rounded(part: Part, working: Named, purpose: str = "") -> Named:
+    """In the model's dtypes, and right on average where those are half precision."""
+    layout, rounded = part._layout, {}
+    for name, x in working.items():
+        if is_half(dtype := layout.trainable[name].dtype):
+            salt = noise.salt(layout.storage.seed, part.count, purpose + name)
+            x = rounding.round_stochastically(x, dtype, salt)
+        rounded[name] = x
+    return rounded
 
 
 def stored_params(
@@ -56,14 +65,8 @@ def stored_params(
             before = old[name], part._remainder[name]
             x, remainder[name] = select(applied, rounding.split(x, dtype), before)
         elif is_half(dtype) and layout.storage.rounding == "stochastic":
-            salt = noise.salt(layout.storage.seed, part.count, name)
-            x = select(applied, rounding.round_stochastically(x, dtype, salt), old[name])
+            x = select(applied, randomly_rounded(part, {name: x})[name], old[name])
         elif is_half(dtype):
             x = select(applied, x.astype(dtype), old[name])
         params[name] = as_weak_as(old[name], x)
     return params, part._with(_remainder=remainder)
-
-
-def _cast(x: Any, dtype: Any) -> Array:
-    is_ready = isinstance(x, Array) and x.dtype == dtype and not x.weak_type
-    return x if is_ready else jnp.asarray(x).astype(dtype)

@@ -3,10 +3,8 @@
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import lax
 
 from .annotations import Count, Flag, Named
-from .arrays import is_traced
 from .control import run_if
 from .objective import Context
 from .optimizer import AbstractOptimizer
@@ -69,15 +67,9 @@ def apply_if(
     apply = apply or type(opt)._apply
     if flag is True:
         return apply(opt, grads, params, context)
-    structure = context.structure
-    start = context.start if opt._having(Trait.NEEDS_LOSS) else None
 
-    def body(carry: tuple, inputs: tuple) -> tuple:
-        (params, opt, _), (grads, rate_scale) = carry, inputs
-        params, opt, applied = apply(opt, grads, params, Context(structure, rate_scale, start))
+    def body(carry: tuple) -> tuple:
+        params, opt, applied = apply(carry[1], grads, carry[0], context)
         return params, opt, jnp.asarray(applied, bool)
 
-    carry, inputs = (params, opt, jnp.array(False)), (grads, context.rate_scale)
-    if start is not None and is_traced(flag):  # the loss closes over traced values
-        return lax.cond(flag, body, lambda carry, _: carry, carry, inputs)
-    return run_if(flag, body, carry, inputs)
+    return run_if(flag, body, (params, opt, jnp.array(False)))

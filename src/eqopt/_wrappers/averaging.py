@@ -1,12 +1,11 @@
 """Optimizers that average weights."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Flag, Named, Slots
-from .._core.arrays import real_dtype
+from .._core.annotations import Count, Flag, Named, Scalar, Slots
 from .._core.control import run_if, select
 from .._core.hyper import Hyper, OptionalHyper, hyper
 from .._core.leaf import Leaf
@@ -47,24 +46,26 @@ class AverageWeights(AbstractWrapper):
     def _record(self, params: Named, applied: Flag) -> Self:
         opt = super()._record(params, applied)
         decay = self._at(jnp.maximum(self.count - 1, 0)).decay
-        inputs = params, self._ages(self.count), decay
-        return opt._with_slots(average=run_if(applied, _blend, self._slot("average"), inputs))
+        ages = self._ages(self.count)
+
+        def blend(average: Named) -> Named:
+            return {
+                name: x + _weight(decay, ages[name], x.real.dtype) * (params[name] - x)
+                for name, x in average.items()
+            }
+
+        return opt._with_slots(average=run_if(applied, blend, self._slot("average")))
 
     def _evaluation(self, params: Named) -> Named:
         ages, average = self._ages(self.count), self._slot("average")
         return {name: select(ages[name] > 0, average[name], x) for name, x in params.items()}
 
 
-def _blend(average: Named, inputs: tuple) -> Named:
-    params, ages, decay = inputs
-
-    def weight(name: str) -> Array:
-        dtype = real_dtype(params[name].dtype)
-        if decay is None:
-            return 1 / ages[name].astype(dtype)
-        return (1 - decay.astype(dtype)) * debias(decay.astype(dtype), ages[name])
-
-    return {name: x + weight(name) * (params[name] - x) for name, x in average.items()}
+def _weight(decay: Scalar | None, age: Count, dtype: Any) -> Scalar:
+    """The share of the newest weights in the average."""
+    if decay is None:
+        return 1 / age.astype(dtype)
+    return (1 - decay.astype(dtype)) * debias(decay.astype(dtype), age)
 
 
 class Lookahead(AbstractWrapper):

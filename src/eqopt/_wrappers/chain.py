@@ -38,7 +38,7 @@ class Chain(AbstractWrapper):
                 f"Chain(ClipByGlobalNorm(1.0), Adam(1e-3)), "
                 f"but got: {', '.join(names) or 'nothing'}."
             )
-        super().__init__(parts[-1])
+        self.inner = parts[-1]
         self.transforms = transforms
 
     def __check_init__(self) -> None:

@@ -59,7 +59,6 @@ class Groups(AbstractOptimizer):
             raise TypeError(f"rest must be an optimizer, with no selector, not {show(rest)}.")
         if not groups and rest is None:
             raise TypeError("Groups needs at least one name=(selector, optimizer).")
-        super().__init__()
         self.inner = {name: opt for name, (_, opt) in groups.items()} | (
             {} if rest is None else {"rest": rest}
         )

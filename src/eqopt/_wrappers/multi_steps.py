@@ -13,7 +13,7 @@ from .._core.hyper import Hyper, hyper, show
 from .._core.leaf import Leaf
 from .._core.objective import Context
 from .._core.part import Trait, tracked
-from .._core.wrapper import AbstractWrapper, apply_if, refuse_loss_evaluation
+from .._core.wrapper import AbstractWrapper, apply_if, refuse, refuse_loss_evaluation
 
 
 class MultiSteps(AbstractWrapper):
@@ -26,7 +26,8 @@ class MultiSteps(AbstractWrapper):
         use_grad_mean: If false, hand over the sum.
         should_skip: Takes the gradients and returns `(skip, info)`, as `skip_not_finite`
             and `skip_large_updates` do. A skipped micro-step does not count.
-        has_updated: Whether the last step updated the parameters.
+        has_updated: Whether its last step updated the parameters. A step that an outer
+            guard skipped shows only in `metrics()`.
         mini_step: How many gradients are waiting.
 
     Example:
@@ -46,13 +47,19 @@ class MultiSteps(AbstractWrapper):
     mini_step: Count = tracked(0)
 
     def __check_init__(self) -> None:
+        refuse(
+            self,
+            Trait.SEARCHES,
+            "it would judge the step of many batches on one",
+            "Sum the batches within the loss instead.",
+        )
         refuse_loss_evaluation(self)
 
     def _traits(self) -> Trait:
         return Trait.ACCUMULATES | (Trait.NONE if self.should_skip is None else Trait.GUARDS)
 
     def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
-        return {"grad_sum": jnp.zeros_like(param)}
+        return {"acc_grads": jnp.zeros_like(param)}
 
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
         accepted = self._accepts(grads, context)
@@ -70,17 +77,22 @@ class MultiSteps(AbstractWrapper):
         return jnp.logical_not(verdict[0])
 
     def _gather(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        sums = {name: x + grads[name] for name, x in self._slot("grad_sum").items()}
-        opt = self._with_slots(grad_sum=sums)._with(mini_step=self.mini_step + 1)
+        seen = self.mini_step + 1
+
+        def gathered(old: Array, grad: Array) -> Array:
+            # A running mean cannot overflow, as a sum of finite gradients can.
+            share = 1 / seen.astype(old.real.dtype)
+            return (1 - share) * old + share * grad if self.use_grad_mean else old + grad
+
+        acc_grads = {name: gathered(x, grads[name]) for name, x in self._slot("acc_grads").items()}
+        opt = self._with_slots(acc_grads=acc_grads)._with(mini_step=seen)
         is_full = opt.mini_step >= self._at(self.count).every_k
         return apply_if(is_full, opt, {}, params, context, MultiSteps._release)
 
     def _release(self, _: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        sums = grads = self._slot("grad_sum")
-        if self.use_grad_mean:
-            grads = {name: x / self.mini_step.astype(x.real.dtype) for name, x in sums.items()}
+        grads = self._slot("acc_grads")
         params, inner, applied = self.inner._apply(grads, params, context)
-        opt = self._with_slots(grad_sum={name: jnp.zeros_like(x) for name, x in sums.items()})
+        opt = self._with_slots(acc_grads={name: jnp.zeros_like(x) for name, x in grads.items()})
         return params, opt._with(inner=inner, mini_step=jnp.zeros_like(self.mini_step)), applied
 
     def _own_metrics(self, count: Count) -> dict[str, Array]:

@@ -43,10 +43,18 @@ class Projected(AbstractWrapper):
     def _traits(self) -> Trait:
         return Trait.MOVES_WEIGHTS
 
+    def _canonical(self) -> Self:
+        return self._with(projection=self.projection._canonical())
+
     def _resolved(self, catalogue: Catalogue) -> Self:
         opt = super()._resolved(catalogue)
-        if isinstance(opt.on, Selection) and not opt.on.names:
-            raise ValueError(f"Projected's on: {show(self.on)} matches no parameter.")
+        if isinstance(opt.on, Selection):
+            # What it picks may be frozen for now, but not all in the hands of another group.
+            picked = opt.on.names & catalogue.trainable
+            if not opt.on.names or (picked and picked.isdisjoint(self._layout.trainable)):
+                raise ValueError(
+                    f"Projected's on: {show(self.on)} matches no parameter of its own."
+                )
         return opt
 
     def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:

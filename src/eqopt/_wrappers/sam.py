@@ -8,6 +8,7 @@ from .._core.hyper import Hyper, hyper
 from .._core.numerics import divide, scaled_global_norm, times
 from .._core.objective import Objective
 from .._core.part import Trait
+from .._core.weights import nearest_params, randomly_rounded
 from .._core.wrapper import AbstractWrapper, refuse
 
 
@@ -17,7 +18,8 @@ class SAM(AbstractWrapper):
     $$g \leftarrow \nabla L\left(\theta + \rho \frac{g}{\lVert g \rVert}\right)$$
 
     Both passes happen inside one `descend`, and the perturbed weights never leave it.
-    The loss and `aux` that it returns are those of the first pass.
+    The loss and `aux` that it returns are those of the first pass. Half-precision weights
+    are perturbed by stochastic rounding, which is right on average.
 
     Foret et al., [Sharpness-aware minimization for efficiently improving
     generalization](https://arxiv.org/abs/2010.01412), 2021.
@@ -42,7 +44,12 @@ class SAM(AbstractWrapper):
     def _gradient(self, grads: Named, params: Named, objective: Objective) -> Named:
         length, scale = scaled_global_norm(grads.values())
         reach = times(self._at(self.count).rho, divide(jnp.ones_like(length), length))
-        uphill = {name: x + times(reach, times(scale, grads[name])) for name, x in params.items()}
+        uphill = {
+            name: x.astype(params[name].dtype) + times(reach, times(scale, grads[name]))
+            for name, x in nearest_params(self._layout, params).items()
+        }
+        # In half precision, rounding to the nearest would undo most of so small a move.
+        uphill = randomly_rounded(self, uphill, purpose="uphill/")
         # A guard must see a bad first gradient, whatever the second turns out to be.
         grads = select(jnp.isfinite(length), objective.value_and_grad(uphill)[1], grads)
         return super()._gradient(grads, params, objective)

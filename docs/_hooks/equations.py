@@ -1,0 +1,16 @@
+"""Render equations as MathML at build time, so that the site needs no script or network."""
+
+import html
+import re
+
+from latex2mathml.converter import convert
+
+_EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+
+
+def on_page_content(content, **_):
+    def render(match):
+        display = "block" if match[1] == "div" else "inline"
+        return convert(html.unescape(match[2]), display=display)
+
+    return _EQUATION.sub(render, content)

@@ -1,0 +1,70 @@
+site_name: eqopt
+site_description: "Optimizers for Equinox: immutable, checked at trace time, and fast."
+exclude_docs: _hooks/
+hooks:
+  - docs/_hooks/equations.py
+  - docs/_hooks/reference.py
+  - docs/_hooks/schedule_plots.py
+extra_css: [style.css]
+validation:
+  omitted_files: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - admonition
+  - tables
+  - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_bases: false
+            show_source: false
+            show_root_toc_entry: false
+            show_labels: false
+            separate_signature: true
+            heading_level: 3
+            members_order: source
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false }
+
+nav:
+  - Using eqopt:
+      - Getting started: index.md
+      - Choosing an optimizer: choosing.md
+      - Recipes: recipes.md
+      - Schedules: schedules.md
+      - Precision and memory: precision.md
+      - Checkpoints: checkpoints.md
+      - Sharding: sharding.md
+      - What is checked: checks.md
+      - Coming from other libraries: migrating.md
+      - Writing an optimizer: writing.md
+  - Background:
+      - Methods and their references: methods.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+      - Compatibility: compatibility.md
+  - Reference:
+      - Optimizer interface: reference/interface.md
+      - Rules: reference/rules.md
+      - Wrappers: reference/wrappers.md
+      - Transforms: reference/transforms.md
+      - Functions: reference/functions.md
+      - eqopt.schedules: reference/schedules.md
+      - eqopt.projections: reference/projections.md
+      - eqopt.tree: reference/tree.md
+      - eqopt.utils: reference/utils.md
+      - eqopt.testing: reference/testing.md
