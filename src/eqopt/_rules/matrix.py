@@ -49,7 +49,6 @@ class AbstractMatrixRule(AbstractRule):
     outputs_last: bool = eqx.field(static=True, default=False)
 
     decoupled_decay: ClassVar[bool] = True
-    _batches_leaves: ClassVar[bool] = True
     _usual_rate: ClassVar[str] = "0.02"
 
     @abc.abstractmethod
@@ -97,6 +96,9 @@ class AbstractKroneckerRule(AbstractMatrixRule):
     precondition_frequency: Hyper = hyper(10, at_least=1, integer=True)
     max_precond_dim: int = eqx.field(static=True, default=10000)
 
+    # Equal shapes share one compiled refresh. Muon does without: on CPU its iteration is
+    # faster on single matrices, which stay in cache and run side by side.
+    _batches_leaves: ClassVar[bool] = True
     _usual_rate: ClassVar[str] = "3e-3"
 
     def __check_init__(self) -> None:
