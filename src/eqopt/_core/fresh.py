@@ -24,7 +24,9 @@ from .sharding import sharded_axes
 
 def fresh(template: AnyPart, params: Named, layout: Layout, catalogue: Catalogue) -> AnyPart:
     template = template._canonical()
-    part = template._with(_layout=layout, _joined=(), _remainder={}, **_own_arrays(template))
+    part = template._with(
+        _layout=_shared(layout), _joined=(), _remainder={}, **_own_arrays(template)
+    )
     part = part._resolved(catalogue)
 
     def fresh_child(label: str, child: Part) -> Part:
@@ -86,7 +88,7 @@ def holding(part: AnyPart, held: dict[str, dict[str, Held]], params: Named) -> A
         kinds={name: kind(name) for name in held},
         pack=pack,
     )
-    return part._with(_plan=plan, state=plan.packed(held))
+    return part._with(_plan=_shared(plan), state=plan.packed(held))
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -108,7 +110,8 @@ def _slots(
             )
         is_large = x.shape == param.shape and math.prod(x.shape) >= SMALLEST_COMPRESSED
         if is_large and x.dtype == dtype and not is_complex(dtype) and part._is_compressible(slot):
-            return encode(x, Spec(x.shape, x.dtype, state_dtype))
+            # The barrier spares XLA minutes of folding a large constant.
+            return encode(jax.lax.optimization_barrier(x), Spec(x.shape, x.dtype, state_dtype))
         return x
 
     return {slot: held(slot, x) for slot, x in slots.items()}
@@ -118,3 +121,9 @@ def _spec(held: Held, param_dtype: Any) -> Spec:
     if isinstance(held, Quantized) or held.dtype == jnp.bfloat16:
         return Spec(held.shape, working_dtype(param_dtype), held.dtype.name)
     return Spec(held.shape, held.dtype)
+
+
+@functools.lru_cache(maxsize=128)
+def _shared(static: Any) -> Any:
+    """One object for equal static data, which jit then compares by identity on each call."""
+    return static

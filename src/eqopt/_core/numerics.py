@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from jaxtyping import Array, Float
 
 from .annotations import Count, Scalar, Tensor
 from .arrays import is_complex, real_dtype, widest_real_dtype, working_dtype
+
+LARGEST_SMALL = 16384  # up to here, copying an array costs less than a kernel for it
+_FEWEST_COALESCED = 8
 
 
 def increment(count: Count) -> Count:
@@ -76,7 +80,7 @@ def times(scalar: Scalar, x: Tensor) -> Tensor:
 
 def squared_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
     """`(s, scale)`: the squared norm is `s / scale**2`, and both are finite for finite input."""
-    arrays = [x.astype(working_dtype(x.dtype)) for x in arrays]
+    arrays = _coalesced(x.astype(working_dtype(x.dtype)) for x in arrays)
     dtype = widest_real_dtype(x.dtype for x in arrays)
     info = jnp.finfo(dtype)
     lift = 2.0 ** (info.maxexp * 5 // 8)
@@ -124,7 +128,7 @@ def with_global_norm_at_most(
 
 
 def all_finite(arrays: Iterable[Array]) -> Array:
-    flags = (jnp.all(jnp.isfinite(x)) for x in arrays)
+    flags = (jnp.all(jnp.isfinite(x)) for x in _coalesced(arrays))
     return functools.reduce(operator.and_, flags, jnp.array(True))
 
 
@@ -133,3 +137,21 @@ def clip(x: Tensor, limit: Array) -> Tensor:
     if is_complex(x.dtype):
         return lax.complex(clip(x.real, limit), clip(x.imag, limit))
     return jnp.clip(x, -limit, limit)
+
+
+def _coalesced(arrays: Iterable[Array]) -> list[Array]:
+    """The same elements in fewer arrays, since a reduction over each is a kernel of its own."""
+    small: dict[Any, list[Array]] = {}
+    others = []
+    for x in arrays:
+        # Joining sharded arrays would move them between devices.
+        if x.size <= LARGEST_SMALL and jax.typeof(x).sharding.mesh.empty:
+            small.setdefault(x.dtype, []).append(x)
+        else:
+            others.append(x)
+    for group in small.values():
+        is_worth_it = len(group) >= _FEWEST_COALESCED
+        others += (
+            [lax.optimization_barrier(jnp.concatenate(group, axis=None))] if is_worth_it else group
+        )
+    return others

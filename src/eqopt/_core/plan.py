@@ -17,13 +17,13 @@ from jaxtyping import Array
 
 from .annotations import State
 from .arrays import cast
+from .numerics import LARGEST_SMALL
 from .quantize import Quantized, dequantize, quantize
 from .rounding import round_stochastically
 
 Held: TypeAlias = Array | Quantized
 
 SMALLEST_COMPRESSED = 4096
-_LARGEST_PACKED = 16384  # above this, stacking costs more than a buffer of its own
 
 
 class Spec(NamedTuple):
@@ -103,7 +103,7 @@ class Plan:
 
     def _is_small(self, name: str) -> bool:
         specs = self.specs[name].values()
-        small = all(math.prod(s.shape) <= _LARGEST_PACKED and not s.held_as for s in specs)
+        small = all(math.prod(s.shape) <= LARGEST_SMALL and not s.held_as for s in specs)
         return small and bool(specs)
 
 
