@@ -38,7 +38,7 @@ plugins:
             heading_level: 3
             members_order: source
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false }
 
 nav:
   - Using eqopt:

@@ -15,6 +15,8 @@ from eqopt import Storage
 from .cases import CASES
 from .timing import HEADER, Comparison
 
+USUAL_CASES = [name for name in CASES if name != "huge_compilation"]  # which takes minutes
+
 
 def memory_table() -> str:
     def per_value(*trees) -> float:
@@ -63,7 +65,10 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default"
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help=f"any of {', '.join(CASES)}; by default all but the last",
     )
     parser.add_argument("--plot", type=Path, default=Path("speed.png"))
     args = parser.parse_args()
@@ -76,7 +81,7 @@ def main() -> None:
         sep="\n\n",
     )
     comparisons = []
-    for name in args.cases or CASES:
+    for name in args.cases or USUAL_CASES:
         for comparison in CASES[name]():
             print(comparison.row(), flush=True)
             comparisons.append(comparison)

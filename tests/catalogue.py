@@ -48,7 +48,3 @@ OPTIMIZERS = [
 
 def build(name):
     return SETTINGS.get(name, lambda cls: cls(DEFAULT_RATE))(getattr(eqopt, name))
-
-
-def advance(loss, params, opt):
-    return opt.descend(loss, params)[:2]

@@ -232,7 +232,7 @@ def test_other_serialisers(round_trip, path):
     assert_same_bits(run(model, loaded), run(model, opt))
 
 
-def test_load_state_dict_checks_keys_shapes_and_ranges():
+def test_load_state_dict_checks_keys_and_shapes():
     opt = eqopt.Adam(0.1).init({"w": jnp.ones(2)})
     saved = opt.state_dict()
     for faulty in (
@@ -242,8 +242,12 @@ def test_load_state_dict_checks_keys_shapes_and_ranges():
     ):
         with pytest.raises(TypeError, match="mu/"):
             opt.load_state_dict(faulty)
-    with pytest.raises(ValueError, match="b1"):
-        opt.load_state_dict(saved | {"b1": 1.0})
+
+
+def test_a_learned_hyperparameter_loads_even_if_it_left_its_range(path):
+    like = eqopt.SGD(0.1).init(jnp.ones(2))
+    eqopt.save(path, jax.jit(lambda rate: like.replace(learning_rate=rate))(-0.5))
+    assert eqopt.load(path, like).learning_rate == -0.5
 
 
 def test_a_batch_of_packed_optimizers(path):

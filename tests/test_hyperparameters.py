@@ -190,3 +190,27 @@ def test_a_plain_schedule_may_close_over_a_traced_value():
         return opt.step(ONE, ONE)[0].sum()
 
     assert jax.grad(jax.jit(outcome))(0.1) == -2
+
+
+def test_a_users_rule_can_offer_no_decay_and_optional_values():
+    class Shrink(eqopt.AbstractRule):
+        learning_rate: eqopt.Hyper = eqopt.hyper()
+        limit: eqopt.OptionalHyper = eqopt.hyper(None)
+        no_decay: eqopt.Selector = eqopt.selector()
+
+        def init_leaf(self, param, leaf):
+            return {}
+
+        def step_leaf(self, grad, param, state, leaf):
+            return (param - self.learning_rate * param if leaf.decays else param), state
+
+    params = {"a": 1.0, "b": 1.0}
+    for no_decay, b in ((None, 0.5), ("b", 1)):
+        assert Shrink(0.5, no_decay=no_decay).init(params).step(params, params)[0] == {
+            "a": 0.5,
+            "b": b,
+        }
+
+
+def test_sizes_may_be_numpy_integers():
+    assert type(eqopt.LBFGS(memory_size=np.int64(5)).memory_size) is int

@@ -67,7 +67,9 @@ def test_hyperball_holds_each_stacked_matrix_and_leaves_the_rest_to_the_rule():
 
 def test_hyperball_converges_on_its_sphere():
     start, target = jnp.eye(2), jnp.array([[0.0, 1], [-1, 0]])
-    opt = Hyperball(eqopt.Adam(eqopt.schedules.Linear(0.05, 200, 0))).init(start)
+    opt = Hyperball(eqopt.Adam(eqopt.schedules.Linear(0.05, decay_steps=200, end_value=0))).init(
+        start
+    )
     end, _ = jax.lax.fori_loop(0, 200, lambda _, c: c[1].step(c[0] - target, c[0]), (start, opt))
     assert_close(end, target, 1e-3)
 
@@ -75,6 +77,8 @@ def test_hyperball_converges_on_its_sphere():
 @pytest.mark.parametrize(
     ("build", "words"),
     [
+        (lambda: Cautious(eqopt.ProximalAdagrad(0.1)), "would undo"),
+        (lambda: Hyperball(eqopt.Prodigy()), "would undo"),
         (lambda: CautiousDecay(eqopt.Adam(0.1)), "decoupled"),
         (lambda: Cautious(eqopt.MultiSteps(AdamW(0.1), 2)), "directly around a rule"),
         (lambda: Hyperball(eqopt.ScheduleFreeSGD(0.1)), "nothing may move them"),
@@ -83,3 +87,17 @@ def test_hyperball_converges_on_its_sphere():
 def test_refusals(build, words):
     with pytest.raises(TypeError, match=words):
         build()
+
+
+def test_hyperball_sees_a_step_below_the_weights_spacing():
+    w, direction = jnp.ones((2, 2)), np.array([[1.0, -1], [-1, 1]], np.float32)
+    new, _ = Hyperball(eqopt.SGD(0.01)).init(w).step(1e-9 * direction, w)
+    assert_close(new, on_sphere(1 - 0.01 * direction, 2), 1e-6)
+
+
+def test_a_step_that_depends_on_the_weights_is_left_as_it_is():
+    params, grads = random_problem(steps=1)
+    lamb = eqopt.LAMB(0.1)
+    assert_close(
+        trajectory(Cautious(lamb), params, grads)[0], trajectory(lamb, params, grads)[0], 1e-6
+    )

@@ -48,7 +48,7 @@ def all_schedules():
     parts = [
         schedules.WarmupCosine(0.1, 1, 9),
         schedules.Constant(0.1),
-        schedules.Linear(0.1, 9, 0),
+        schedules.Linear(0.1, decay_steps=9, end_value=0),
         schedules.PolynomialDecay(0.1, 9, 0),
         schedules.ExponentialDecay(0.1, 9, 0.5),
         schedules.InverseTimeDecay(0.1, 9, 0.5),

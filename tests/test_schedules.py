@@ -64,7 +64,7 @@ CASES = [
         lambda: examples.piecewise_constant([25, 75], [1, 0.5, 0.1]),
         0.1,
     ),
-    (Linear(0.2, 70, 1), lambda: optax.linear_schedule(0.2, 1, 70), 1),
+    (Linear(0.2, decay_steps=70, end_value=1), lambda: optax.linear_schedule(0.2, 1, 70), 1),
     (CosineDecay(0.5, 70, 0.1), lambda: optax.cosine_decay_schedule(0.5, 70, alpha=0.2), 0.1),
     (
         WarmupCosine(1, 10, 90, 0.1),
@@ -88,7 +88,10 @@ CASES = [
         0.1 + 0.4 * 0.5**18 * (1 + math.cos(math.pi * (LAST - 5 * (3**18 - 1)) / (10 * 3**18))),
     ),
     (
-        Join([Linear(0, 10, 1), 0.7, lambda t: 0.5 ** t.astype(float)], [10, 40]),
+        Join(
+            [Linear(0, decay_steps=10, end_value=1), 0.7, lambda t: 0.5 ** t.astype(float)],
+            [10, 40],
+        ),
         lambda: optax.join_schedules([lambda t: t / 10, lambda t: 0.7, lambda t: 0.5**t], [10, 40]),
         0,
     ),
@@ -150,14 +153,14 @@ def test_is_the_same_before_and_after_init(schedule, reference, last):
         (WarmupStableDecay(2, 0, 2, 2), [2, 1, 0, 0]),
         (OneCycle(2, 1, end_value=0), [2, 0, 0, 0]),
         (OneCycle(1, 4, warmup_steps=2, init_value=3, end_value=2), [3, 2, 1, 1.5]),
-        (Linear(0, 0, 2), [2, 2, 2, 2]),
+        (Linear(0, decay_steps=0, end_value=2), [2, 2, 2, 2]),
         (CosineDecay(1, 0, 2), [2, 2, 2, 2]),
         (PolynomialDecay(1, 0, 2, 0.5), [2, 2, 2, 2]),
         (CosineRestarts(2, 1), [2, 2, 2, 2]),
         (PiecewiseConstant([], [2]), [2, 2, 2, 2]),
         (PiecewiseConstant(np.array([0, 2]), np.array([1, 2, 3])), [1, 2, 2, 3]),
         (Join([2], []), [2, 2, 2, 2]),
-        (Join([9, 1, 9, Linear(2, 1, 3)], [0, 2, 2]), [1, 1, 2, 3]),
+        (Join([9, 1, 9, Linear(2, decay_steps=1, end_value=3)], [0, 2, 2]), [1, 1, 2, 3]),
         (Join([0, Join([1, lambda t: t + 5], [1])], [1]), [0, 1, 5, 6]),
     ],
     ids=repr,
@@ -174,8 +177,12 @@ def test_ends_and_peaks_are_exact():
 def test_single_steps_count_beyond_the_integers_of_float32():
     steps = np.array([LAST - 2, LAST - 1, LAST])
     np.testing.assert_array_equal(PiecewiseConstant([LAST - 2], [1, 2])(steps), [1, 2, 2])
-    np.testing.assert_array_equal(Join([5, Linear(0, 2, 2)], [LAST - 1])(steps), [5, 0, 1])
-    np.testing.assert_allclose(Linear(1, LAST, 0)(steps), [2 / LAST, 1 / LAST, 0], rtol=1e-6)
+    np.testing.assert_array_equal(
+        Join([5, Linear(0, decay_steps=2, end_value=2)], [LAST - 1])(steps), [5, 0, 1]
+    )
+    np.testing.assert_allclose(
+        Linear(1, decay_steps=LAST, end_value=0)(steps), [2 / LAST, 1 / LAST, 0], rtol=1e-6
+    )
     tail = np.sin(np.pi / 2 * (LAST - steps) / LAST) ** 2
     np.testing.assert_allclose(CosineDecay(1, LAST)(steps), tail, rtol=1e-6)
     np.testing.assert_allclose(OneCycle(1, LAST)(3 * LAST // 10), 1)
@@ -189,17 +196,17 @@ def test_every_restart_falls_on_its_step():
 
 
 def test_takes_steps_of_any_dtype_and_shape():
-    schedule = Linear(0, 4, 8)
+    schedule = Linear(0, decay_steps=4, end_value=8)
     assert schedule(0.5) == 1
     assert schedule(np.uint8(3)) == 6
     np.testing.assert_array_equal(schedule(np.array([[-1, 1], [2, 9]])), [[0, 2], [4, 8]])
     assert jax.jit(schedule)(2) == 4
-    assert jax.jit(Linear(0, 4, 4))(2) == 2
+    assert jax.jit(Linear(0, decay_steps=4, end_value=4))(2) == 2
 
 
 def test_values_of_mixed_precision(x64):
-    assert Linear(jnp.float32(1), 3, 0)(1) == 2 / 3
-    assert Linear(jnp.float32(1), 3, jnp.bfloat16(0))(1).dtype == np.float32
+    assert Linear(jnp.float32(1), decay_steps=3, end_value=0)(1) == 2 / 3
+    assert Linear(jnp.float32(1), decay_steps=3, end_value=jnp.bfloat16(0))(1).dtype == np.float32
     assert Join([jnp.float32(1), 0.1], [1])(1) == 0.1
 
 
@@ -266,7 +273,11 @@ def test_survives_a_checkpoint_and_a_pickle():
     [
         (lambda: eqopt.Adam(WarmupCosine(-1, 1, 9)), ValueError, "learning_rate must be at least"),
         (lambda: eqopt.Adam(Join([1, -1], [5])), ValueError, "learning_rate must be at least"),
-        (lambda: eqopt.Adam(1, b1=Linear(0.9, 9, 1)), ValueError, "b1 must be below 1"),
+        (
+            lambda: eqopt.Adam(1, b1=Linear(0.9, decay_steps=9, end_value=1)),
+            ValueError,
+            "b1 must be below 1",
+        ),
         (lambda: WarmupCosine(math.nan, 1, 9), ValueError, "peak_value must be finite"),
         (lambda: WarmupCosine(1, 10, 9), ValueError, "warmup_steps must be at most total.*10 > 9"),
         (lambda: WarmupCosine(1, 0.1, 9), ValueError, "warmup_steps must be a whole number"),

@@ -194,3 +194,11 @@ def test_where_chooses_every_array_of_a_model_and_its_optimizer(model):
 
 def test_where_chooses_python_numbers_and_ignores_the_other_side():
     assert tree.where(False, (np.nan, 1, None), (2.0, 3, None)) == (2, 3, None)
+
+
+def test_a_tree_of_integers_alone_is_read_as_numbers():
+    v = jnp.array([3, 4])
+    assert eqopt.tree.l2_norm(v) == eqopt.tree.l2_norm([3, 4]) == 5
+    assert eqopt.tree.vdot(v, v) == eqopt.skip_large_updates(v, 1)[1]["norm_squared"] == 25
+    assert eqopt.tree.clip_grads(v, 2.5).tolist() == [1.5, 2]
+    assert eqopt.tree.add_scalar_mul(v, 2, v).tolist() == [9, 12]

@@ -11,6 +11,8 @@ _EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>
 def on_page_content(content, **_):
     def render(match):
         display = "block" if match[1] == "div" else "inline"
-        return convert(html.unescape(match[2]), display=display)
+        # A bare bar would be spaced as a relation, though here it always means a magnitude.
+        latex = re.sub(r"(?<!\\)\|", "{|}", html.unescape(match[2]))
+        return convert(latex, display=display)
 
     return _EQUATION.sub(render, content)

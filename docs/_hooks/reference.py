@@ -49,6 +49,8 @@ def _entry(module, name):
     parts.append(f"::: {module.__name__}.{name}")
     if name == "AbstractOptimizer":
         parts[-1] += f"\n    options: {{inherited_members: true, members: {_SHARED_METHODS}}}"
+    elif is_concrete and issubclass(value, eqopt.AbstractRule):
+        parts[-1] += "\n    options: {members: false}"
     elif inspect.isfunction(value):
         parts[-1] += "\n    options: {separate_signature: false}"
     return "\n\n".join(parts)

@@ -2,7 +2,7 @@
 
 from . import projections, schedules, testing, tree, utils
 from ._checkpoint.trees import load, save
-from ._core.hyper import Hyper, hyper
+from ._core.hyper import Hyper, OptionalHyper, hyper
 from ._core.leaf import Axes, Leaf, Role
 from ._core.optimizer import AbstractOptimizer
 from ._core.rule import AbstractRule
@@ -92,6 +92,7 @@ __all__ = [
     "NAdam",
     "NorMuon",
     "NovoGrad",
+    "OptionalHyper",
     "Prodigy",
     "Projected",
     "ProximalAdagrad",

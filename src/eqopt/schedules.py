@@ -5,7 +5,6 @@ swept with `vmap` or changed without a retrace. Call one with an array of steps 
 """
 
 import abc
-import itertools
 from collections.abc import Iterable
 from dataclasses import KW_ONLY
 from typing import Any
@@ -14,10 +13,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from ._core.arrays import dtype_of, is_traced, widest_real_dtype
+from ._core.arrays import dtype_of, widest_real_dtype
 from ._core.hyper import (
     AbstractSchedule,
     Domain,
@@ -27,8 +25,8 @@ from ._core.hyper import (
     domains,
     hyper,
     label_of,
-    show,
 )
+from ._schedules import arguments, curves
 
 __all__ = [
     "AbstractSchedule",
@@ -59,7 +57,7 @@ class _AbstractFormula(AbstractSchedule):
 
     def __check_init__(self) -> None:
         for name in domains(self):
-            _refuse_schedule(label_of(self, name), getattr(self, name))
+            arguments.refuse_schedule(label_of(self, name), getattr(self, name))
 
     def __call__(self, step: ArrayLike) -> Array:
         """The value for the update with index `step`, counted from 0, or for an array of them."""
@@ -117,17 +115,18 @@ class Linear(_AbstractFormula):
 
     Example:
         ```python
-        warmup = eqopt.schedules.Linear(0.0, 500, 1e-3)
+        warmup = eqopt.schedules.Linear(0.0, decay_steps=500, end_value=1e-3)
         opt = eqopt.Adam(warmup).init(model)
         ```
     """
 
     init_value: Hyper = hyper()
+    _: KW_ONLY  # other libraries disagree on the order of these two
     decay_steps: Hyper = _steps(at_least=0)
     end_value: Hyper = hyper()
 
     def _value(self, step: Array) -> Array:
-        return _line(self.init_value, self.end_value, step, self.decay_steps)
+        return curves.line(self.init_value, self.end_value, step, self.decay_steps)
 
     def _levels(self) -> tuple[Any, ...]:
         return self.init_value, self.end_value
@@ -151,7 +150,7 @@ class PolynomialDecay(_AbstractFormula):
     power: Hyper = hyper(1.0, at_least=0)
 
     def _value(self, step: Array) -> Array:
-        weight = _share_left(step, self.decay_steps, self.power.dtype) ** self.power
+        weight = curves.share_left(step, self.decay_steps, self.power.dtype) ** self.power
         return weight * self.init_value + (1 - weight) * self.end_value
 
     def _levels(self) -> tuple[Any, ...]:
@@ -179,7 +178,7 @@ class ExponentialDecay(_AbstractFormula):
 
     def _value(self, step: Array) -> Array:
         start, rate = self.init_value, self.decay_rate
-        periods = _periods(step, self.decay_steps, self.staircase, rate.dtype)
+        periods = curves.periods(step, self.decay_steps, self.staircase, rate.dtype)
         fits = jnp.isfinite(start * rate**periods)
         value = start * rate ** jnp.where(fits, periods, 0)
         return jnp.where(fits, value, jnp.sign(value) * jnp.finfo(value.dtype).max)
@@ -207,7 +206,7 @@ class InverseTimeDecay(_AbstractFormula):
     staircase: bool = eqx.field(static=True, default=False)
 
     def _value(self, step: Array) -> Array:
-        periods = _periods(step, self.decay_steps, self.staircase, self.decay_rate.dtype)
+        periods = curves.periods(step, self.decay_steps, self.staircase, self.decay_rate.dtype)
         return self.init_value / (1 + self.decay_rate * periods)
 
     def _levels(self) -> tuple[Any, ...]:
@@ -232,7 +231,7 @@ class CosineDecay(_AbstractFormula):
     end_value: Hyper = hyper(0.0)
 
     def _value(self, step: Array) -> Array:
-        return _cosine(self.init_value, self.end_value, step, self.decay_steps)
+        return curves.cosine(self.init_value, self.end_value, step, self.decay_steps)
 
     def _levels(self) -> tuple[Any, ...]:
         return self.init_value, self.end_value
@@ -256,15 +255,15 @@ class WarmupCosine(_AbstractFormula):
     end_value: Hyper = hyper(0.0)
 
     def _check_together(self) -> None:
-        _check_within_total(self, "warmup_steps")
+        arguments.check_within_total(self, "warmup_steps")
 
     def _value(self, step: Array) -> Array:
         peak, warmup = self.peak_value, self.warmup_steps
-        fall = _cosine(peak, self.end_value, step - warmup, self.total_steps - warmup)
-        return jnp.where(step <= warmup, _line(0.0, peak, step, warmup), fall)
+        fall = curves.cosine(peak, self.end_value, step - warmup, self.total_steps - warmup)
+        return jnp.where(step <= warmup, curves.line(0.0, peak, step, warmup), fall)
 
     def _levels(self) -> tuple[Any, ...]:
-        return self.peak_value, self.end_value, *_warmup_levels(self.warmup_steps)
+        return self.peak_value, self.end_value, *arguments.warmup_levels(self.warmup_steps)
 
 
 class WarmupStableDecay(_AbstractFormula):
@@ -290,16 +289,16 @@ class WarmupStableDecay(_AbstractFormula):
     end_value: Hyper = hyper(0.0)
 
     def _check_together(self) -> None:
-        _check_within_total(self, "warmup_steps", "decay_steps")
+        arguments.check_within_total(self, "warmup_steps", "decay_steps")
 
     def _value(self, step: Array) -> Array:
         peak, warmup = self.peak_value, self.warmup_steps
         plateau_end = self.total_steps - self.decay_steps
-        fall = _line(peak, self.end_value, step - plateau_end, self.decay_steps)
-        return jnp.where(step <= warmup, _line(0.0, peak, step, warmup), fall)
+        fall = curves.line(peak, self.end_value, step - plateau_end, self.decay_steps)
+        return jnp.where(step <= warmup, curves.line(0.0, peak, step, warmup), fall)
 
     def _levels(self) -> tuple[Any, ...]:
-        return self.peak_value, self.end_value, *_warmup_levels(self.warmup_steps)
+        return self.peak_value, self.end_value, *arguments.warmup_levels(self.warmup_steps)
 
 
 class OneCycle(_AbstractFormula):
@@ -332,7 +331,7 @@ class OneCycle(_AbstractFormula):
 
     def _check_together(self) -> None:
         if self.warmup_steps is not None:
-            _check_within_total(self, "warmup_steps")
+            arguments.check_within_total(self, "warmup_steps")
 
     def _value(self, step: Array) -> Array:
         peak, total, warmup = self.peak_value, self.total_steps, self.warmup_steps
@@ -340,8 +339,8 @@ class OneCycle(_AbstractFormula):
             warmup = total // 10 * 3 + total % 10 * 3 // 10  # 3 * total could overflow
         start = peak / 25 if self.init_value is None else self.init_value
         end = peak / 250_000 if self.end_value is None else self.end_value
-        fall = _cosine(peak, end, step - warmup, total - warmup)
-        return jnp.where(step <= warmup, _cosine(start, peak, step, warmup), fall)
+        fall = curves.cosine(peak, end, step - warmup, total - warmup)
+        return jnp.where(step <= warmup, curves.cosine(start, peak, step, warmup), fall)
 
     def _levels(self) -> tuple[Any, ...]:
         return tuple(x for x in (self.peak_value, self.init_value, self.end_value) if x is not None)
@@ -378,13 +377,13 @@ class CosineRestarts(_AbstractFormula):
 
     def _value(self, step: Array) -> Array:
         dtype, first, factor = self.init_value.dtype, self.decay_steps, self.length_factor
-        cycle, start = _cycle_and_start(step // first, factor)
+        cycle, start = curves.cycle_and_start(step // first, factor)
         done = (step - start * first).astype(dtype)
         # As a float, because the last cycle can end beyond the largest integer.
         length = first.astype(dtype) * ((factor - 1).astype(dtype) * start.astype(dtype) + 1)
         height = self.decay_rate ** cycle.astype(dtype)
         peak = height * self.init_value + (1 - height) * self.end_value
-        return _cosine(peak, self.end_value, done, length)
+        return curves.cosine(peak, self.end_value, done, length)
 
     def _levels(self) -> tuple[Any, ...]:
         return self.init_value, self.end_value
@@ -407,11 +406,11 @@ class PiecewiseConstant(_AbstractFormula):
     values: tuple[Any, ...]
 
     def __init__(self, boundaries: Iterable[ArrayLike], values: Iterable[ArrayLike]):
-        self.boundaries = _numbers(label_of(self, "boundaries"), boundaries, _BOUNDARY)
-        self.values = _numbers(label_of(self, "values"), values, _VALUE)
+        self.boundaries = arguments.numbers(label_of(self, "boundaries"), boundaries, _BOUNDARY)
+        self.values = arguments.numbers(label_of(self, "values"), values, _VALUE)
 
     def _check_together(self) -> None:
-        _check_boundaries(self, "values")
+        arguments.check_boundaries(self, "values")
 
     def _value(self, step: Array) -> Array:
         value = self.values[0] * jnp.ones_like(step, self.values[0].dtype)
@@ -434,7 +433,8 @@ class Join(_AbstractFormula):
         ```python
         from eqopt.schedules import ExponentialDecay, Join, Linear
 
-        parts = [Linear(0.0, 500, 1e-3), 1e-3, ExponentialDecay(1e-3, 1000, 0.5)]
+        warmup = Linear(0.0, decay_steps=500, end_value=1e-3)
+        parts = [warmup, 1e-3, ExponentialDecay(1e-3, 1000, 0.5)]
         opt = eqopt.Adam(Join(parts, boundaries=[500, 5000])).init(model)
         ```
     """
@@ -443,12 +443,12 @@ class Join(_AbstractFormula):
     boundaries: tuple[Any, ...]
 
     def __init__(self, schedules: Iterable[HyperLike], boundaries: Iterable[ArrayLike]):
-        parts = _items(label_of(self, "schedules"), schedules, _VALUE)
+        parts = arguments.sequence(label_of(self, "schedules"), schedules, _VALUE)
         self.schedules = tuple(part if callable(part) else Constant(part) for part in parts)
-        self.boundaries = _numbers(label_of(self, "boundaries"), boundaries, _BOUNDARY)
+        self.boundaries = arguments.numbers(label_of(self, "boundaries"), boundaries, _BOUNDARY)
 
     def _check_together(self) -> None:
-        _check_boundaries(self, "schedules")
+        arguments.check_boundaries(self, "schedules")
 
     def _value(self, step: Array) -> Array:
         # No part sees a step outside its turn, where a NaN would spoil the derivatives.
@@ -475,94 +475,3 @@ class Join(_AbstractFormula):
     def _levels(self) -> tuple[Any, ...]:
         parts = (part for part in self.schedules if isinstance(part, AbstractSchedule))
         return tuple(level for part in parts for level in part._levels())
-
-
-def _share_left(step: Array, length: Array, dtype: Any) -> Array:
-    """From 1 at step 0 to 0 at `length`. A phase of no length is over at once."""
-    left = jnp.maximum(length - jnp.maximum(step, 0), 0)
-    share = left.astype(dtype) / jnp.maximum(length, 1).astype(dtype)
-    return jnp.where((step < 0) | ((step == 0) & (length > 0)), 1, share)
-
-
-def _line(start: Array | float, end: Array, step: Array, length: Array) -> Array:
-    # Each weight comes from a count of its own, so that small values keep their precision.
-    left = _share_left(step, length, end.dtype)
-    done = jnp.maximum(step, 0).astype(end.dtype) / jnp.maximum(length, 1).astype(end.dtype)
-    return jnp.where(step >= length, end, left * start + done * end)
-
-
-def _cosine(start: Array, end: Array, step: Array, length: Array) -> Array:
-    # (1 + cos) / 2, without the cancellation as it nears 0.
-    weight = jnp.sin(jnp.pi / 2 * _share_left(step, length, end.dtype)) ** 2
-    return weight * start + (1 - weight) * end
-
-
-def _periods(step: Array, length: Array, staircase: bool, dtype: Any) -> Array:
-    if staircase:
-        return (step // length).astype(dtype)
-    return step.astype(dtype) / length.astype(dtype)
-
-
-def _cycle_and_start(position: Array, factor: Array) -> tuple[Array, Array]:
-    """The cycle that holds `position` and where it starts, for lengths 1, factor, factor², ...
-
-    A logarithm would misplace restarts by rounding, so this counts in whole numbers.
-    """
-
-    def peel(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rest, cycle, start = carry
-        later = (rest - 1) // factor, cycle + 1, start * factor + 1
-        return jax.tree.map(lambda new, old: jnp.where(rest > 0, new, old), later, carry)
-
-    zero = 0 * position * factor
-    bits = 8 * position.dtype.itemsize
-    _, cycle, start = lax.fori_loop(0, bits, peel, (position + zero, zero, zero))
-    return jnp.where(factor == 1, position, cycle), jnp.where(factor == 1, position, start)
-
-
-def _warmup_levels(warmup_steps: Any) -> tuple[float, ...]:
-    return () if is_traced(warmup_steps) or warmup_steps == 0 else (0.0,)
-
-
-def _items(label: str, items: Any, domain: Domain) -> tuple[Any, ...]:
-    if not isinstance(items, Iterable) or getattr(items, "ndim", 1) != 1:
-        raise TypeError(f"{label} must be a sequence, not {show(items)}.")
-    converted = tuple(map(domain.convert, items))
-    for index, item in enumerate(converted):
-        domain.check(f"{label}[{index}]", item)
-    return converted
-
-
-def _numbers(label: str, items: Any, domain: Domain) -> tuple[Any, ...]:
-    numbers = _items(label, items, domain)
-    for index, number in enumerate(numbers):
-        _refuse_schedule(f"{label}[{index}]", number)
-    return numbers
-
-
-def _refuse_schedule(label: str, value: Any) -> None:
-    if callable(value):
-        raise TypeError(f"{label} must be a number, not a schedule. Join combines schedules.")
-
-
-def _check_within_total(schedule: Any, *phases: str) -> None:
-    lengths, total = [getattr(schedule, phase) for phase in phases], schedule.total_steps
-    if is_traced((lengths, total)) or any(map(callable, (*lengths, total))):
-        return
-    if sum(map(int, lengths)) > int(total):
-        raise ValueError(
-            f"{label_of(schedule, ' + '.join(phases))} must be at most total_steps, which "
-            f"includes them, but {' + '.join(map(str, lengths))} > {total}."
-        )
-
-
-def _check_boundaries(schedule: Any, field: str) -> None:
-    boundaries, parts = schedule.boundaries, getattr(schedule, field)
-    if len(parts) != len(boundaries) + 1:
-        raise ValueError(
-            f"{label_of(schedule, field)} must be one more than its boundaries, but there "
-            f"are {len(parts)} {field} and {len(boundaries)} boundaries."
-        )
-    known = [int(x) for x in boundaries if not is_traced(x)]
-    if any(a > b for a, b in itertools.pairwise(known)):
-        raise ValueError(f"{label_of(schedule, 'boundaries')} must not decrease, but are {known}.")

@@ -2,7 +2,8 @@
 
 These functions see the same parameters as an optimizer: floating and complex arrays, and
 Python floats in a tree without modules. Other leaves take no part in a sum and pass through
-unchanged, except where noted. Trees that do not match are a `TypeError`; nothing broadcasts.
+unchanged, except where noted; a tree of integers alone is read as floats.
+Trees that do not match are a `TypeError`; nothing broadcasts.
 """
 
 import math
@@ -19,7 +20,7 @@ from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
 from ._core import numerics
 from ._core.annotations import Named, Scalar, Tree
-from ._core.arrays import dtype_of, is_array, is_complex, working_dtype
+from ._core.arrays import dtype_of, is_array, is_complex, promoted, working_dtype
 from ._core.hyper import Domain
 from ._core.layout import survey
 from ._core.mismatch import DtypeRule, complain, differences, same_kind
@@ -51,7 +52,7 @@ def l2_norm(tree: PyTree) -> Scalar:
         size = eqopt.tree.l2_norm(grads)
         ```
     """
-    return _global_norm(list(_Parameters(tree).named.values()))
+    return _global_norm(list(_Parameters(_countable(tree)).named.values()))
 
 
 def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
@@ -64,7 +65,7 @@ def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
     """
     limit = _LIMIT.convert(_scalar("clip_grads", "max_norm", max_norm))
     _LIMIT.check("max_norm", limit)
-    params = _Parameters(tree)
+    params = _Parameters(_countable(tree))
     return params.write(_clipped(params.named, limit))
 
 
@@ -79,7 +80,7 @@ def add_scalar_mul(a: Tree, scalar: ArrayLike, b: PyTree) -> Tree:
         ```
     """
     factor = jnp.asarray(_scalar("add_scalar_mul", "scalar", scalar))
-    params = _Parameters(a)
+    params = _Parameters(_countable(a))
     others = params.matching("add_scalar_mul", _without_gaps_of(a, b), _can_hold)
     complain(
         "add_scalar_mul cannot add a complex multiple to a real array",
@@ -99,7 +100,7 @@ def vdot(a: PyTree, b: PyTree) -> Inexact[Array, ""]:
         alignment = eqopt.tree.vdot(model, grads)
         ```
     """
-    params = _Parameters(a)
+    params, b = _Parameters(_countable(a)), _countable(b)
     return _inner_product(params.named, params.matching("vdot", b, _is_inexact))
 
 
@@ -159,7 +160,7 @@ def cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
     if dtype is None:
         return tree
     params = _Parameters(tree)
-    complex_dtype = _promoted([np.dtype(dtype), np.complex64])
+    complex_dtype = promoted(np.dtype(dtype), np.complex64)
     return params.write(
         {
             name: jnp.asarray(x, complex_dtype if is_complex(dtype_of(x)) else dtype)
@@ -217,6 +218,14 @@ class _Parameters:
         return self.layout.write(self.flat, named)
 
 
+def _countable(tree: PyTree) -> PyTree:
+    """A tree of nothing but integers is meant as numbers, not as a model without parameters."""
+    flat = Flat(tree)
+    if flat.structure.has_modules or not all(_is_whole(x) or type(x) is int for x in flat.leaves):
+        return tree
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(float), tree)
+
+
 _global_norm = jax.jit(numerics.global_norm, inline=True)
 
 
@@ -238,7 +247,7 @@ def _added(xs: Named, factor: Array, ys: Named) -> Named:
 
 @jax.jit(inline=True)
 def _inner_product(xs: Named, ys: Named) -> Array:
-    dtype = _promoted([np.float32, *(x.dtype for x in (*xs.values(), *ys.values()))])
+    dtype = promoted(np.float32, *(x.dtype for x in (*xs.values(), *ys.values())))
     terms = (jnp.sum(jnp.conj(xs[name].astype(dtype)) * ys[name].astype(dtype)) for name in xs)
     return sum(terms, jnp.zeros((), dtype))
 
@@ -259,11 +268,6 @@ def _without_gaps_of(template: PyTree, tree: PyTree) -> PyTree:
         return None if any(path[:depth] in gaps for depth in range(len(path) + 1)) else leaf
 
     return jtu.tree_map_with_path(keep, tree) if gaps else tree
-
-
-def _promoted(dtypes: Iterable[Any]) -> np.dtype:
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*dtypes)
 
 
 def _is_inexact(expected: Any, found: Any) -> bool:

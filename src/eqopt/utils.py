@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
 
 from ._core.annotations import Tensor, Tree
-from ._core.arrays import is_complex, is_traced, working_dtype
+from ._core.arrays import is_complex, is_traced, promoted, working_dtype
 from ._core.mismatch import complain
 from ._core.numerics import safe_sqrt
 from ._core.paths import Flat
@@ -150,7 +150,7 @@ def set_diags(a: ArrayLike, new_diags: ArrayLike) -> Shaped[Array, "n d d"]:
             raise ValueError(f"Expected `{name}` to have shape {expected}, but found {found}.")
     # A Python number promotes by its kind alone, not by its width.
     is_float = jnp.issubdtype(new_diags.dtype, jnp.floating)
-    dtype = _promoted(a, 0j if is_complex(new_diags.dtype) else 0.0 if is_float else False)
+    dtype = promoted(a, 0j if is_complex(new_diags.dtype) else 0.0 if is_float else False)
     on_diagonal = jnp.eye(d, dtype=bool)[None]
     return jnp.where(on_diagonal, new_diags.astype(dtype)[..., None], a.astype(dtype))
 
@@ -212,12 +212,7 @@ def _broadcast_shapes(**shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"Incompatible shapes for broadcasting: {both}.") from None
 
 
-def _promoted(*values: Any) -> np.dtype:
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*values)
-
-
 def _floats_of_shape(shape: tuple[int, ...], *values: ArrayLike) -> list[Array]:
     arrays = [jnp.asarray(x) for x in values]
-    dtype = _promoted(*arrays, 0.0)
+    dtype = promoted(*arrays, 0.0)
     return [jnp.broadcast_to(x.astype(dtype), shape) for x in arrays]

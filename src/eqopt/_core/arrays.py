@@ -57,6 +57,12 @@ def working_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if is_half(dtype) else dtype)
 
 
+def promoted(*values: Any) -> np.dtype:
+    """The dtype that JAX's usual rules give, even where the user has asked for strict ones."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*values)
+
+
 def real_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 

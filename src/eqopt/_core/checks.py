@@ -67,24 +67,16 @@ def check_grads(part: Part, grads: Named) -> None:
 def check_state(outermost: Part) -> None:
     for prefix, part in outermost._walk():
         layout_of(part)
-        expected = {prefix + key: x for key, x in part._plan.expected().items()}
-        found = {
-            f"{prefix}{slot}/{key}": x
-            for slot, held in part.state.items()
-            for key, x in held.items()
-        }
-        # A compressed slot is told apart by its codes.
-        found = {key: getattr(x, "codes", x) for key, x in found.items()}
-        expected["count"], found["count"] = jax.ShapeDtypeStruct((), "int32"), part.count
-        for name in domains(part):
-            if is_array(value := getattr(part, name)):
-                expected[prefix + name], found[prefix + name] = (
-                    jax.ShapeDtypeStruct((), dtype_of(value)),
-                    value,
-                )
+        scalars = {name: getattr(part, name) for name in (*domains(part), "count")}
+        found = {name: x for name, x in scalars.items() if is_array(x)}
+        expected = {name: jax.ShapeDtypeStruct((), dtype_of(x)) for name, x in found.items()}
+        expected |= part._plan.expected()
+        for slot, held in part.state.items():
+            # A compressed slot is told apart by its codes.
+            found |= {f"{slot}/{key}": getattr(x, "codes", x) for key, x in held.items()}
         complain(
             f"The state of {type(part).__name__} is not as init made it",
-            differences(expected, found),
+            (prefix + line for line in differences(expected, found)),
             "Do not cast, filter or reshape an optimizer. If it is a batch of "
             "optimizers, step it inside vmap.",
         )

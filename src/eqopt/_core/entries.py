@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .arrays import copied_like, dtype_of, is_array, own_copy, placed_like
-from .hyper import arguments, domains, label_of
+from .hyper import arguments, domains
 from .mismatch import complain, differences, same_kind
 from .part import AnyPart, Part
 from .paths import dotted
@@ -119,9 +119,6 @@ def _filled(part: Part, read: Callable[[str], Any]) -> Part:
     fields = jax.tree.map_with_path(
         lambda path, old: copied_like(read(_key(path)), old), _fixed_fields(part)
     )
-    for name, domain in domains(part).items():
-        domain.check(label_of(part, name), fields[name], np.shape(part.count))
-
     plan = part._plan
     state = plan.packed(
         {

@@ -110,7 +110,7 @@ def _slots(
             )
         is_large = x.shape == param.shape and math.prod(x.shape) >= SMALLEST_COMPRESSED
         if is_large and x.dtype == dtype and not is_complex(dtype) and part._is_compressible(slot):
-            # The barrier spares XLA minutes of folding a large constant.
+            # The barrier keeps XLA from folding a large constant, which is very slow.
             return encode(jax.lax.optimization_barrier(x), Spec(x.shape, x.dtype, state_dtype))
         return x
 

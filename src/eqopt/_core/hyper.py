@@ -30,6 +30,8 @@ if TYPE_CHECKING:
         def __set__(self, instance: Any, value: HyperLike) -> None: ...
 
     class OptionalHyper:
+        """The annotation of a hyperparameter that may be `None`."""
+
         def __get__(self, instance: Any, owner: Any = None) -> Array | None: ...
         def __set__(self, instance: Any, value: HyperLike | None) -> None: ...
 
@@ -67,6 +69,16 @@ def hyper(
     optional = optional or default is None
     domain = Domain(at_least, above, below, at_most, integer, optional, initial)
     return eqx.field(default=default, converter=domain.convert, metadata={"domain": domain})
+
+
+def size_option(default: int, *, at_least: int) -> Any:
+    """Declare a whole number that decides shapes or loops, and so must be static."""
+
+    def convert(value: Any) -> Any:
+        return int(value) if isinstance(value, np.integer) else value
+
+    metadata = {"size": Domain(at_least=at_least, integer=True)}
+    return eqx.field(static=True, default=default, converter=convert, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +143,7 @@ class Domain:
         if self.at_most != math.inf:
             demands.append(("finite", np.isfinite(x)))
         if self.integer:
-            demands.append(("a whole number", (np.floor(x) == x) & (abs(x) < 2**31)))
+            demands.append(("a whole number below 2**31", (np.floor(x) == x) & (abs(x) < 2**31)))
         for demand, met in demands:
             if not np.all(met):
                 raise ValueError(f"{label} must be {demand}, but is {show(x)}.")
@@ -156,11 +168,14 @@ class Tunable(eqx.Module):
             value, label = getattr(self, field.name), label_of(self, field.name)
             if "domain" in field.metadata:
                 field.metadata["domain"].check(label, value)
+            elif "size" in field.metadata and isinstance(value, int):
+                field.metadata["size"].check(label, value)
             elif isinstance(field.type, str):
                 continue  # a postponed annotation cannot be resolved from here
             elif not is_bearable(value, field.type):  # pyright: ignore[reportArgumentType]
                 wanted = field.type.__name__ if isinstance(field.type, type) else field.type
-                raise TypeError(f"{label} must be {wanted}, not {show(value)}.")
+                found = repr(value) if is_array(value) else show(value)
+                raise TypeError(f"{label} must be {wanted}, not {found}.")
         self._check_together()
 
     def _check_together(self) -> None:

@@ -134,7 +134,8 @@ def _explain_absence(model: Flat) -> None:
     for site, leaf in model:
         if site.holder == 0:
             raise TypeError(
-                "To train an optimizer's own values, name them: trainable='learning_rate'."
+                "An optimizer has no parameters of its own. Use its state, or name the "
+                "values to train: init(opt, trainable='learning_rate')."
             )
         fields = None if is_numeric(leaf) else getattr(leaf, "__dict__", None)
         if any(map(is_inexact_array, jax.tree.leaves(fields))):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import dtype_of, is_complex, is_inexact, is_numeric
+from .arrays import dtype_of, is_array, is_complex, is_inexact, is_numeric
 
 _SHOWN = 4
 
@@ -37,7 +37,7 @@ def differences(
             lines[name] = f"expected shape {tuple(want.shape)}, found {np.shape(got)}"
         elif not dtypes_fit(want, got):
             lines[name] = (
-                f"expected dtype {want.dtype}, found {getattr(got, 'dtype', type(got).__name__)}"
+                f"expected dtype {want.dtype}, found {got.dtype if is_array(got) else dtype_of(got)}"
             )
     extras = {
         name: f"expected nothing, found shape {np.shape(got)}"

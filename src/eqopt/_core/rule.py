@@ -81,6 +81,7 @@ class AbstractRule(AbstractTreeRule):
     decoupled_decay: ClassVar[bool] = False
 
     _follows_storage: ClassVar[bool] = True
+    _is_modifiable: ClassVar[bool] = True  # false if its update is no plain step at its rate
     _batches_leaves: ClassVar[bool] = False  # worth it where a step is matrix products
 
     def __check_init__(self) -> None:

@@ -15,9 +15,9 @@ from .hyper import show
 from .leaf import Role
 from .paths import Flat, Site
 
-Selector: TypeAlias = str | type | Role | Callable[[Any], Any] | tuple | list
+Selector: TypeAlias = str | type | Role | Callable[[Any], Any] | tuple | list | None
 """A glob on names, a module class, a `Role`, a function as for `eqx.tree_at`, or a
-tuple of them, which is their union."""
+tuple of them, which is their union. `None` is no selector."""
 
 _FLAX_NAMES = {
     Role.MATRIX: "kernel",

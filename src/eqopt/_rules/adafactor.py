@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
+from .._core.hyper import Hyper, OptionalHyper, hyper, size_option
 from .._core.leaf import Axes, Leaf
 from .._core.moments import average, with_decay, zeros
 from .._core.numerics import (
@@ -56,7 +56,7 @@ class Adafactor(AbstractRule):
 
     learning_rate: Hyper = hyper(at_least=0)
     _: KW_ONLY
-    min_dim_size_to_factor: int = eqx.field(static=True, default=128)
+    min_dim_size_to_factor: int = size_option(128, at_least=0)
     decay_rate: Hyper = hyper(0.8, at_least=0)
     decay_offset: Hyper = hyper(0, integer=True)
     multiply_by_parameter_scale: bool = eqx.field(static=True, default=True)

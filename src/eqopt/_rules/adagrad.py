@@ -88,6 +88,8 @@ class ProximalAdagrad(AbstractAdagrad):
     l1: Hyper = hyper(0.0, at_least=0)
     l2: Hyper = hyper(0.0, at_least=0)
 
+    _is_modifiable: ClassVar[bool] = False
+
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return self._accumulator(param)
 
@@ -130,6 +132,8 @@ class FTRL(AbstractAdagrad):
     beta: Hyper = hyper(0.0, at_least=0)
 
     exact_slots: ClassVar[tuple[str, ...]] = ("penalty_grad",)
+
+    _is_modifiable: ClassVar[bool] = False
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         return self._accumulator(param) | zeros(param, "penalty_grad")

@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY
 from typing import NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,14 +10,14 @@ from jaxtyping import Array
 
 from .._core.annotations import Count, Flag, Named, Scalar, Slots
 from .._core.control import select
-from .._core.hyper import Hyper, hyper
+from .._core.hyper import Hyper, hyper, size_option
 from .._core.leaf import Leaf
 from .._core.numerics import all_finite, divide, dot, global_norm, increment, times
 from .._core.objective import Context
 from .._core.part import tracked
 from .._core.rule import AbstractTreeRule
 from .._search import line
-from .._search.stored import AbstractSearch
+from .._search.base import AbstractSearch
 from .._search.wolfe import Conditions, wolfe_search
 
 _ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
@@ -46,8 +45,8 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
     Near a minimum, where rounding hides the changes of the loss, a limited number of
     steps go by the slope alone, and the loss may rise in its last few bits. A search that
     finds nothing leaves the parameters bit for bit and empties the memory. So
-    `metrics()["search_failed"]` twice in a row means that no more progress can be made.
-    `metrics()` also has the last step's `search_trials` and `step_size` ($\alpha$).
+    `metrics()["step_size"]` ($\alpha$) being 0 twice in a row means that no more progress can
+    be made. `metrics()` also has the last step's `search_failed` and `search_trials`.
     Derivatives through a step take $\alpha$ as a constant.
 
     Liu and Nocedal, [On the limited memory BFGS method for large scale
@@ -69,17 +68,13 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
-    memory_size: int = eqx.field(static=True, default=10)
+    memory_size: int = size_option(10, at_least=1)
     max_steps: Hyper = hyper(30, at_least=1, integer=True)
     slope_rtol: Hyper = hyper(1e-4, at_least=0, below=0.5)
     curv_rtol: Hyper = hyper(0.9, above=0, below=1)
 
     _pairs: Count = tracked(0)  # since the memory was last emptied; pair i is in row i % size
     _idle_steps: Count = tracked(0)
-
-    def _check_together(self) -> None:
-        if isinstance(self.memory_size, bool) or self.memory_size < 1:
-            raise ValueError(f"LBFGS's memory_size must be at least 1, but is {self.memory_size}.")
 
     def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
         rows = jnp.zeros((self.memory_size, *param.shape), param.dtype)

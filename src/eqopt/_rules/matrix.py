@@ -13,7 +13,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Inexact
 
 from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper
+from .._core.hyper import Hyper, hyper, size_option
 from .._core.leaf import Axes, Leaf, Role
 from .._core.moments import average
 from .._core.rule import AbstractRule
@@ -94,19 +94,12 @@ class AbstractKroneckerRule(AbstractMatrixRule):
 
     _: KW_ONLY
     precondition_frequency: Hyper = hyper(10, at_least=1, integer=True)
-    max_precond_dim: int = eqx.field(static=True, default=10000)
+    max_precond_dim: int = size_option(10000, at_least=0)
 
     # Equal shapes share one compiled refresh. Muon does without: on CPU its iteration is
     # faster on single matrices, which stay in cache and run side by side.
     _batches_leaves: ClassVar[bool] = True
     _usual_rate: ClassVar[str] = "3e-3"
-
-    def __check_init__(self) -> None:
-        if self.max_precond_dim < 0:
-            raise ValueError(
-                f"{type(self).__name__}'s max_precond_dim must be at least 0, "
-                f"but is {self.max_precond_dim}."
-            )
 
     def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Slots:
         """Zero statistics, and the identity in the slot that is computed from them."""

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
+from .._core.hyper import Hyper, OptionalHyper, hyper, size_option
 from .._core.leaf import Axes, Leaf
 from .._core.moments import average, momentum_estimate, with_decay, zeros
 from .._core.numerics import abs2, divide, norm, safe_sqrt
@@ -88,16 +88,10 @@ class AbstractMuon(AbstractMatrixRule):
     eps: Hyper = hyper(1e-8, at_least=0)
     consistent_rms: OptionalHyper = hyper(None, at_least=0)
     nesterov: bool = eqx.field(static=True, default=True)
-    ns_steps: int = eqx.field(static=True, default=5)
+    ns_steps: int = size_option(5, at_least=1)
     ns_coeffs: Literal["standard", "polar_express"] | _Quintic = eqx.field(
         static=True, default="standard", converter=_as_coeffs
     )
-
-    def __check_init__(self) -> None:
-        if self.ns_steps < 1:
-            raise ValueError(
-                f"{type(self).__name__}'s ns_steps must be at least 1, but is {self.ns_steps}."
-            )
 
     def _orthogonal(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Matrices, Tensor]:
         """The orthogonalised momentum, and the new `mu`."""

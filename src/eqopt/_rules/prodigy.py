@@ -72,6 +72,8 @@ class Prodigy(AbstractRule):
 
     exact_slots: ClassVar[tuple[str, ...]] = ("params0",)
 
+    _is_modifiable: ClassVar[bool] = False
+
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
         # Each parameter keeps its own term of r, which must leave with its part of s
         # if it is frozen later.

@@ -17,7 +17,7 @@ from .._core.part import Trait, tracked
 from .._core.wrapper import AbstractWrapper, refuse
 from .._search import line
 from .._search.armijo import Ladder, armijo_search
-from .._search.stored import AbstractSearch
+from .._search.base import AbstractSearch
 
 
 class Backtracking(AbstractSearch, AbstractWrapper):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.annotations import Count, Flag, Named, Scalar
-from .._core.arrays import is_inexact, own_copy
+from .._core.arrays import dtype_of, is_inexact, is_numeric, own_copy
 from .._core.checks import layout_of
 from .._core.hyper import Hyper, hyper
 from .._core.numerics import all_finite, increment, squared_global_norm, times
@@ -47,7 +47,10 @@ def skip_large_updates(
 
 def _floats(tree: PyTree) -> list[Array]:
     leaves = jax.tree.leaves(tree)
-    return [jnp.asarray(x) for x in leaves if is_inexact(x)]
+    numbers = [
+        jnp.asarray(x) for x in leaves if is_numeric(x) and jnp.issubdtype(dtype_of(x), jnp.number)
+    ]
+    return [x if is_inexact(x) else x.astype(float) for x in numbers]
 
 
 class AbstractGuard(AbstractWrapper):

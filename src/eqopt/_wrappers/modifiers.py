@@ -3,6 +3,7 @@
 import abc
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -33,6 +34,11 @@ class AbstractModifier(AbstractWrapper):
                 f"Chain(transform, {name}(AdamW(1e-3))), not around {type(self.inner).__name__}."
             )
         refuse_owners_of_weights(self)
+        if not (rule := self._rule())._is_modifiable:
+            raise TypeError(
+                f"{type(rule).__name__} cannot go inside {type(self).__name__}: it solves for "
+                "its weights or its step length, which reshaping the step would undo."
+            )
 
     @abc.abstractmethod
     def _modified(self, move: Move, name: str) -> Move: ...
@@ -67,11 +73,17 @@ def _rule_moves(
     undecayed = rule._with(weight_decay=jnp.zeros_like(now.weight_decay)) if separable else rule
     new, stepped, _ = undecayed._apply(grads, params, context)
 
+    # Subtracting loses a step below the weights' spacing. Most rules take the same step
+    # from zero, where nothing is lost; XLA shares the work between the two runs.
+    from_zero, *_ = undecayed._apply(grads, jax.tree.map(jnp.zeros_like, params), context)
+
     def move(name: str, param: Array) -> Move:
-        decay = jnp.zeros_like(param)
+        step, decay = param - new[name], jnp.zeros_like(param)
+        rounding = float(jnp.finfo(param.dtype).eps) * jnp.maximum(abs(param), abs(step))
+        step = jnp.where(abs(step + from_zero[name]) <= rounding, -from_zero[name], step)
         if separable and rule._decays(name):
             decay = times(now.learning_rate, times(now.weight_decay, param))
-        return Move(param, grads[name], now.learning_rate, param - new[name], decay)
+        return Move(param, grads[name], now.learning_rate, step, decay)
 
     moves = {name: move(name, param) for name, param in params.items()}
     return moves, stepped._with(weight_decay=rule.weight_decay) if separable else stepped
@@ -83,7 +95,8 @@ class Cautious(AbstractModifier):
     $$\phi = [u \odot g > 0], \qquad
     u \leftarrow u \odot \phi / \max(\operatorname{mean} \phi, 10^{-3})$$
 
-    Decoupled weight decay is not masked.
+    Decay as in AdamW is not masked. Any other kind, such as Adafactor's or LAMB's, counts
+    as part of the step.
 
     Liang et al., [Cautious optimizers](https://arxiv.org/abs/2411.16085), 2024.
 
@@ -137,8 +150,8 @@ class Hyperball(AbstractModifier):
     $u$ is the rule's step and $\eta$ its learning rate. This replaces weight decay.
     Biases, norms, embeddings and matrices that start at zero take the rule's own step.
 
-    Wen et al., Fantastic pretraining optimizers and where to find them 2.1: Hyperball
-    optimization, 2025.
+    Wen et al., [Fantastic pretraining optimizers and where to find them II: Hyperball
+    optimization](https://arxiv.org/abs/2606.16899), 2026.
 
     Example:
         ```python

@@ -1,0 +1,1 @@
+"""What the classes in `eqopt.schedules` are built from."""
