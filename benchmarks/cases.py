@@ -1,9 +1,10 @@
 """The work that `benchmarks.speed` times. Every jitted step donates its buffers."""
 
-import contextlib
 import importlib.util
 import time
+import timeit
 from collections.abc import Iterator
+from types import SimpleNamespace
 from unittest import mock
 
 import equinox as eqx
@@ -14,10 +15,11 @@ import optax
 
 import eqopt
 from eqopt import Storage
+from eqopt._core import optimizer as core_optimizer
 
 from .timing import Comparison, Timer, interleave, looping
 
-ROUNDS = 21
+ROUNDS = 41
 
 
 def deep_mlp():
@@ -196,30 +198,21 @@ def huge_compilation():
 
 
 def checks():
-    def timer(checked):
+    def timer(stand_in):
         def measure():
             jax.clear_caches()
             params = arrays([(32, 32), (32,)] * 500)
             opt = eqopt.AdamW(1e-3).init(params)
-            with (
-                contextlib.nullcontext()
-                if checked
-                else mock.patch("eqopt._core.optimizer.checks", stub)
-            ):
-                start = time.perf_counter()
-                jax.eval_shape(lambda: opt.step(params, params))
-                return time.perf_counter() - start
+            with mock.patch.object(core_optimizer, "checks", stand_in):
+                # timeit pauses the garbage collector, whose pauses dwarf the difference.
+                return timeit.timeit(lambda: jax.eval_shape(opt.step, params, params), number=1)
 
         return measure
 
-    class Stub:
-        def __getattr__(self, name):
-            return lambda part, *_: getattr(part, "_layout", None)
-
-    stub = Stub()
-    yield from compare(
-        "Trace, 1,000 leaves", timer(True), {"eqopt with no checks": timer(False)}, 7
-    )
+    real = core_optimizer.checks
+    skipped = {name: lambda *_: None for name in vars(real) if name.startswith("check_")}
+    peers = {"eqopt with no checks": timer(SimpleNamespace(**vars(real) | skipped))}
+    yield from compare("Trace, 1,000 leaves", timer(real), peers, rounds=11)
 
 
 CASES = {

@@ -83,7 +83,6 @@ def main() -> None:
     record = {"rate": args.rate, "steps": args.steps, "variants": results}
     args.results.mkdir(parents=True, exist_ok=True)
     (args.results / "precision.json").write_text(json.dumps(record, indent=1) + "\n")
-    (args.results / "precision.md").write_text(table(results))
     print(table(results))
 
 

@@ -256,6 +256,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=128, help="windows per step, for tune")
     parser.add_argument("--context", type=int, default=32, help="their length, for tune")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder to write to")
+    parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"), help="for confirm")
     args = parser.parse_args()
 
     args.results.mkdir(parents=True, exist_ok=True)
@@ -280,8 +281,7 @@ def main() -> None:
     }
     record = {"machine": machine, "seeds": CONFIRMING_SEEDS, "methods": results}
     (args.results / "time_to_loss.json").write_text(json.dumps(record, indent=1) + "\n")
-    (args.results / "time_to_loss.md").write_text(table(results))
-    plot(results, args.results / "time_to_loss.png")
+    plot(results, args.plot)
     print(table(results))
 
 

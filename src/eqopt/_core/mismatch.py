@@ -36,9 +36,8 @@ def differences(
         elif np.shape(got) != tuple(want.shape):
             lines[name] = f"expected shape {tuple(want.shape)}, found {np.shape(got)}"
         elif not dtypes_fit(want, got):
-            lines[name] = (
-                f"expected dtype {want.dtype}, found {got.dtype if is_array(got) else dtype_of(got)}"
-            )
+            dtype = got.dtype if is_array(got) else dtype_of(got)
+            lines[name] = f"expected dtype {want.dtype}, found {dtype}"
     extras = {
         name: f"expected nothing, found shape {np.shape(got)}"
         for name, got in found.items()
