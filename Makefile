@@ -9,7 +9,7 @@ demo: $(VENVS)/demo/ready
 	$(<D)/bin/python examples/digits.py
 
 test: $(VENVS)/test/ready
-	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 $(TESTS)
+	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 test-oracles: $(VENVS)/oracles/ready
 	$(<D)/bin/python -m pytest -q tests/oracles

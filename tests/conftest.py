@@ -6,6 +6,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Nearly all of the suite's time is compilation. See the `optimized` fixture.
+jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "seeded",
@@ -16,6 +18,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def optimized():
+    """The machine code that users get, for tests that turn on its last bit or its speed."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

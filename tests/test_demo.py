@@ -1,5 +1,5 @@
 from examples.digits import held_out_accuracy
 
 
-def test_the_demo_reaches_96_percent(lenient):
+def test_the_demo_reaches_96_percent(lenient, optimized):
     assert held_out_accuracy() >= 0.96

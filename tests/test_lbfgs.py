@@ -12,6 +12,8 @@ import eqopt
 from benchmarks import nist
 
 from .support import assert_close, assert_same_bits, default_promotion, mlp
+
+pytestmark = pytest.mark.usefixtures("optimized")
 from .test_line_search import bowl, descent, uneven
 
 

@@ -11,6 +11,8 @@ from eqopt._core import rounding
 
 from .support import assert_close, assert_same_bits, random_problem, trajectory
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 HALVES = [jnp.bfloat16, jnp.float16]
 
 

@@ -10,6 +10,8 @@ from eqopt.projections import Box, L1Ball, L2Ball, NonNegative, Simplex
 
 from .support import assert_close, assert_same_bits, default_promotion, random_problem, trajectory
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 ORACLES = {
     "box": (
         Box(-0.3, 0.5),

@@ -11,6 +11,8 @@ from eqopt._core.quantize import dequantize, quantize
 
 from .support import assert_close, assert_same_bits, gradient_like, mlp, random_problem, trajectory
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 COMPRESSED = ["bfloat16", "int8"]
 
 
