@@ -2,8 +2,8 @@
 
 Start it once per process. It resumes from the folder, on any number of devices:
 
-    python examples/data_parallel.py /tmp/run --port 9876 --processes 2 --process 0 &
-    python examples/data_parallel.py /tmp/run --port 9876 --processes 2 --process 1
+    python examples/data_parallel.py checkpoints --port 9876 --processes 2 --process 0 &
+    python examples/data_parallel.py checkpoints --port 9876 --processes 2 --process 1
 """
 
 import argparse

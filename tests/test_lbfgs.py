@@ -12,9 +12,9 @@ import eqopt
 from benchmarks import nist
 
 from .support import assert_close, assert_same_bits, default_promotion, mlp
+from .test_line_search import bowl, descent, uneven
 
 pytestmark = pytest.mark.usefixtures("optimized")
-from .test_line_search import bowl, descent, uneven
 
 
 def rosenbrock(x):

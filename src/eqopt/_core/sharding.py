@@ -6,7 +6,6 @@ concrete arrays do, so the layout remembers what it last saw on those.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +26,7 @@ from .annotations import Named, Tree
 from .arrays import dtype_of, is_traced, placed_like
 from .layout import Placement
 from .part import AnyPart, Part
-
-AxisMap = tuple[int | None, ...]  # for each axis of a slot, the parameter's axis
+from .slot_axes import AxisMap, map_slots, mesh_axes, slot_spec
 
 
 def mesh_of(tree: Any) -> Any:
@@ -146,7 +144,9 @@ def _as_auto(function: Callable, mesh: Any, shardings: Any) -> Callable:
         return function
 
     def explicit_part(sharding: NamedSharding) -> P:
-        return P(*(tuple(a for a in _names(e) if a in mesh.explicit_axes) for e in sharding.spec))
+        return P(
+            *(tuple(a for a in mesh_axes(e) if a in mesh.explicit_axes) for e in sharding.spec)
+        )
 
     def wrapped(*args: Any) -> Any:
         with use_abstract_mesh(mesh.abstract_mesh):
@@ -160,21 +160,20 @@ def _constrained(
     update: Callable, specs: dict[str, tuple], part: Any, grads: Named, params: Named, *others: Any
 ) -> Any:
     mesh = mesh_of((params, part))
-
     over = part._layout.storage.shard_over
 
     def constrain(x: Array, spec: tuple) -> Array:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
 
     def constrain_slot(x: Array, name: str, axes: AxisMap) -> Array:
-        return constrain(x, _slot_spec(x.shape, axes, specs[name], mesh, over))
+        return constrain(x, slot_spec(x.shape, axes, specs[name], mesh, over))
 
     grads = {name: constrain(x, specs[name]) for name, x in grads.items()}
     params, part = update(part, grads, params, *others)
     params = {name: constrain(x, specs[name]) for name, x in params.items()}
     if over is None and not any(map(any, specs.values())):
         return params, part  # nothing here shards the state, so it stays where the user put it
-    return params, _map_slots(part, constrain_slot, lambda x: x)
+    return params, map_slots(part, constrain_slot, lambda x: x)
 
 
 def _remembering(part: AnyPart, params: Named) -> AnyPart:
@@ -201,7 +200,7 @@ def _tied_to(params: Named, part: AnyPart) -> AnyPart:
             jnp.where(never, jnp.ones_like(x), x), NamedSharding(mesh, P())
         )
 
-    return _map_slots(part, tie, replicate)
+    return map_slots(part, tie, replicate)
 
 
 def _shardings(part: Part, params: Named, mesh: Any) -> Any:
@@ -212,68 +211,9 @@ def _shardings(part: Part, params: Named, mesh: Any) -> Any:
         )
 
     def of_slot(x: Array, name: str, axes: AxisMap) -> NamedSharding:
-        return NamedSharding(mesh, P(*_slot_spec(x.shape, axes, _spec(params[name]), mesh, over)))
+        return NamedSharding(mesh, P(*slot_spec(x.shape, axes, _spec(params[name]), mesh, over)))
 
-    return _map_slots(part, of_slot, lambda _: NamedSharding(mesh, P()))
-
-
-def _map_slots(
-    outermost: AnyPart, on_slot: Callable[[Any, str, AxisMap], Any], on_scalar: Callable[[Any], Any]
-) -> AnyPart:
-    def map_part(prefix: str, part: Part) -> Part:
-        def on_buffer(slot: str, names: tuple[str, ...], held: Any) -> Any:
-            name, stacked = names[0], (None,) * (len(names) > 1)
-            shape = held.shape[len(stacked) :]
-            axes = part._slot_axes(slot, name) or _axes_by_size(
-                shape, part._layout.trainable[name].shape
-            )
-            return jax.tree.map(lambda x: on_slot(x, name, stacked + axes), held)
-
-        buffers = part._plan.buffers
-        state = {
-            slot: {key: on_buffer(slot, buffers[key], x) for key, x in held.items()}
-            for slot, held in part.state.items()
-        }
-        remainder = {n: on_slot(x, n, tuple(range(x.ndim))) for n, x in part._remainder.items()}
-        rest = part._with(state={}, _remainder={})
-        rest = jax.tree.map(
-            lambda x: x if isinstance(x, Part) else on_scalar(x),
-            rest,
-            is_leaf=lambda x: x is not rest and isinstance(x, Part),
-        )
-        return rest._with(state=state, _remainder=remainder)
-
-    return outermost._map_parts(map_part)
-
-
-def _axes_by_size(shape: tuple[int, ...], param_shape: tuple[int, ...]) -> AxisMap:
-    """Pair axes of equal size in order, from the last."""
-    if len(shape) == len(param_shape):
-        return tuple(a if n == param_shape[a] else None for a, n in enumerate(shape))
-    axes, end = [], len(param_shape)
-    for size in reversed(shape):
-        axes.append(next((a for a in reversed(range(end)) if param_shape[a] == size), None))
-        end = end if axes[-1] is None else axes[-1]
-    return tuple(reversed(axes))
-
-
-def _slot_spec(
-    shape: tuple[int, ...], axes: AxisMap, param_spec: tuple, mesh: Any, over: str | None
-) -> tuple:
-    def divides(names: tuple[str, ...], size: int) -> bool:
-        return size % math.prod(mesh.shape[name] for name in names) == 0
-
-    spec = [_names(param_spec[a]) if a is not None and a < len(param_spec) else () for a in axes]
-    spec = [names if divides(names, size) else () for names, size in zip(spec, shape, strict=True)]
-    if over is not None and not any(over in names for names in spec):
-        roomy = (i for i, size in enumerate(shape) if divides((*spec[i], over), size))
-        if (i := next(roomy, None)) is not None:
-            spec[i] += (over,)
-    if spec == [_names(entry) for entry in param_spec] + [()] * (len(spec) - len(param_spec)):
-        return param_spec  # the same spelling, so that the two compare equal
-    while spec and not spec[-1]:
-        spec.pop()
-    return tuple(spec)
+    return map_slots(part, of_slot, lambda _: NamedSharding(mesh, P()))
 
 
 def _sharding(x: Any) -> NamedSharding | None:
@@ -287,8 +227,4 @@ def _spec(x: Any) -> tuple:
 
 
 def _split_axes(spec: tuple) -> tuple:
-    return tuple((axis, _names(entry)) for axis, entry in enumerate(spec) if entry)
-
-
-def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return () if entry is None else (entry,) if isinstance(entry, str) else entry
+    return tuple((axis, mesh_axes(entry)) for axis, entry in enumerate(spec) if entry)
