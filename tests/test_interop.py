@@ -6,7 +6,6 @@ import numpy as np
 import optax
 import optimistix
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import eqopt
@@ -147,6 +146,9 @@ def test_flax_train_state_and_plain_step():
 
 @pytest.mark.parametrize("storage", [eqopt.Storage(), eqopt.Storage(pack=True)])
 def test_flax_nnx_optimizer(storage):
+    # NNX uses JAX's internals, and at times cannot be imported beside the newest jax.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     @nnx.jit
     def step(net, optimizer):
         optimizer.update(net, nnx.grad(lambda net: jnp.sum(net(X) ** 2))(net))
