@@ -11,8 +11,8 @@ _EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>
 def on_page_content(content, **_):
     def render(match):
         display = "block" if match[1] == "div" else "inline"
-        # A bare bar would be spaced as a relation, though here it always means a magnitude.
-        latex = re.sub(r"(?<!\\)\|", "{|}", html.unescape(match[2]))
-        return convert(latex, display=display)
+        mathml = convert(html.unescape(match[2]), display=display)
+        # A bar would be spaced as a relation, though here it always means a magnitude.
+        return re.sub(r"<mo(?=[^>]*>&#x0007C;)", '<mo lspace="0" rspace="0"', mathml)
 
     return _EQUATION.sub(render, content)
