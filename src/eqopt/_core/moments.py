@@ -32,6 +32,13 @@ def momentum_estimate(mu: Tensor, grad: Tensor, b1: Scalar, count: Count, nester
     return debias(b1, count) * mu
 
 
+def adam_divisor(
+    nu: Array, b2: Scalar, count: Count, eps: Scalar, eps_root: Scalar | float = 0.0
+) -> Array:
+    """The root of the debiased second moment, kept away from zero."""
+    return safe_sqrt(debias(b2, count) * nu + eps_root) + eps
+
+
 def adam_direction(
     grad: Tensor,
     state: Slots,
@@ -45,8 +52,8 @@ def adam_direction(
     """Adam's step before the learning rate, and its new `mu` and `nu`."""
     mu = average(state["mu"], grad, b1)
     nu = average(state["nu"], abs2(grad), b2)
-    root = safe_sqrt(debias(b2, count) * nu + eps_root)
-    return momentum_estimate(mu, grad, b1, count, nesterov) / (root + eps), {"mu": mu, "nu": nu}
+    divisor = adam_divisor(nu, b2, count, eps, eps_root)
+    return momentum_estimate(mu, grad, b1, count, nesterov) / divisor, {"mu": mu, "nu": nu}
 
 
 def heavy_ball(

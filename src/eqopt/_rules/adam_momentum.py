@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from .._core.annotations import Slots, Tensor
 from .._core.hyper import Hyper, OptionalHyper, hyper
 from .._core.leaf import Leaf
-from .._core.moments import average, debias, with_decay, zeros
-from .._core.numerics import abs2, safe_sqrt
+from .._core.moments import adam_divisor, average, debias, with_decay, zeros
+from .._core.numerics import abs2
 from .._core.rule import AbstractRule
 from .._core.selectors import Selector, selector
 from .adam import AbstractAdam
@@ -66,8 +66,8 @@ class Adan(AbstractRule):
         v = average(state["v"], difference, self.b2)
         n = average(state["n"], abs2(grad + weight * difference), self.b3)
         momentum = debias(self.b1, leaf.count) * m + weight * debias(self.b2, leaf.count) * v
-        root = safe_sqrt(debias(self.b3, leaf.count) * n + self.eps_root)
-        direction = with_decay(momentum / (root + self.eps), param, self.weight_decay, leaf)
+        divisor = adam_divisor(n, self.b3, leaf.count, self.eps, self.eps_root)
+        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf)
         return param - self.learning_rate * direction, {"m": m, "v": v, "n": n, "g": grad}
 
 
@@ -111,6 +111,6 @@ class AdEMAMix(AbstractAdam):
         m2 = average(state["m2"], grad, self.b3)
         nu = average(state["nu"], abs2(grad), self.b2)
         momentum = debias(self.b1, leaf.count) * m1 + self.alpha * m2
-        root = safe_sqrt(debias(self.b2, leaf.count) * nu + self.eps_root)
-        direction = with_decay(momentum / (root + self.eps), param, self.weight_decay, leaf)
+        divisor = adam_divisor(nu, self.b2, leaf.count, self.eps, self.eps_root)
+        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf)
         return param - self.learning_rate * direction, {"m1": m1, "m2": m2, "nu": nu}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._core.annotations import Scalar, Slots, Tensor
 from .._core.hyper import Hyper, hyper
 from .._core.leaf import Leaf
-from .._core.moments import average, debias, momentum_estimate, with_decay, zeros
+from .._core.moments import adam_divisor, average, debias, momentum_estimate, with_decay, zeros
 from .._core.numerics import abs2, clip, divide, safe_sqrt
 from .._core.rule import AbstractRule
 from .._core.selectors import Selector, selector
@@ -132,7 +132,7 @@ class AdaBelief(AbstractAdam):
         mu = average(state["mu"], grad, self.b1)
         nu = average(state["nu"], abs2(grad - mu), self.b2) + self.eps_root
         mu_hat = momentum_estimate(mu, grad, self.b1, leaf.count, self.nesterov)
-        direction = mu_hat / (safe_sqrt(debias(self.b2, leaf.count) * nu) + self.eps)
+        direction = mu_hat / adam_divisor(nu, self.b2, leaf.count, self.eps)
         direction = with_decay(direction, param, self.weight_decay, leaf)
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu}
 
@@ -169,8 +169,8 @@ class Yogi(AbstractAdam):
     ) -> tuple[Tensor, Slots]:
         mu = average(state["mu"], grad, self.b1)
         nu = state["nu"] - (1 - self.b2) * jnp.sign(state["nu"] - abs2(grad)) * abs2(grad)
-        root = safe_sqrt(debias(self.b2, leaf.count) * nu + self.eps_root)
-        direction = debias(self.b1, leaf.count) * mu / (root + self.eps)
+        divisor = adam_divisor(nu, self.b2, leaf.count, self.eps, self.eps_root)
+        direction = debias(self.b1, leaf.count) * mu / divisor
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu}
 
 

@@ -10,12 +10,11 @@ from jaxtyping import Array
 from .._core.annotations import Count, Scalar, Slots, Tensor
 from .._core.hyper import Hyper, OptionalHyper, hyper
 from .._core.leaf import Leaf
-from .._core.moments import average, debias, with_decay, zeros
+from .._core.moments import adam_divisor, average, with_decay, zeros
 from .._core.numerics import (
     abs2,
     divide,
     increment,
-    safe_sqrt,
 )
 from .._core.rule import AbstractRule
 from .._core.selectors import Selector, selector
@@ -136,4 +135,4 @@ class ScheduleFreeAdamW(AbstractScheduleFree):
 
     def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
         nu = average(state["nu"], abs2(grad), self.b2)
-        return grad / (safe_sqrt(debias(self.b2, leaf.count) * nu) + self.eps), {"nu": nu}
+        return grad / adam_divisor(nu, self.b2, leaf.count, self.eps), {"nu": nu}

@@ -11,8 +11,8 @@ from jaxtyping import Array, Inexact, Int
 from .._core.annotations import Slots, Tensor
 from .._core.hyper import Hyper, OptionalHyper, hyper
 from .._core.leaf import Axes, Leaf
-from .._core.moments import average, debias, with_decay, zeros
-from .._core.numerics import abs2, divide, real_product, safe_sqrt
+from .._core.moments import adam_divisor, average, debias, with_decay, zeros
+from .._core.numerics import abs2, divide, real_product
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
@@ -149,8 +149,8 @@ class SOAP(AbstractKroneckerRule):
         left_h, right_h = (None if basis is None else adjoint(basis) for basis in (left, right))
         mu = average(mu, grad, self.b1)
         nu = average(nu, abs2(sandwich(left_h, grad, right)), self.b2)
-        root = safe_sqrt(debias(self.b2, count) * nu) + self.eps
-        rotated = divide(debias(self.b1, count) * sandwich(left_h, mu, right), root)
+        divisor = adam_divisor(nu, self.b2, count, self.eps)
+        rotated = divide(debias(self.b1, count) * sandwich(left_h, mu, right), divisor)
         if left is not None or right is not None:
             rotated = jnp.where(_is_noise(nu), 0, rotated)
         return sandwich(left, rotated, right_h), mu, nu
