@@ -65,8 +65,6 @@ def apply_if(
     This is the one place where steps are skipped.
     """
     apply = apply or type(opt)._apply
-    if flag is True:
-        return apply(opt, grads, params, context)
 
     def body(carry: tuple) -> tuple:
         params, opt, applied = apply(carry[1], grads, carry[0], context)
