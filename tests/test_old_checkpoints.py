@@ -1,6 +1,7 @@
 """Files from earlier releases open whole. Run this module to add the missing ones.
 
 Each file holds a run after three steps, and under "later" its weights after three more.
+Commit fa1db33 wrote `v1`, and commit 199375d wrote `v1-released`.
 Never rewrite one: if a test here fails, `load` needs a migration.
 """
 
@@ -16,10 +17,12 @@ import safetensors.numpy
 import eqopt
 from eqopt import Storage, schedules
 
+from . import released_programs as released
 from .catalogue import OPTIMIZERS, build
 from .support import assert_close
 
-FOLDER = Path(__file__).with_name("checkpoints") / "v1"
+ROOT = Path(__file__).with_name("checkpoints")
+FOLDER = ROOT / "v1-released"  # where this module adds files
 
 
 def weights(shape=(3, 2), dtype=jnp.float32):
@@ -75,11 +78,19 @@ LAYOUTS = {name: lambda name=name: plain(build(name)) for name in OPTIMIZERS} | 
     "cohorts": late_joiner,
     "transforms": transforms,
     "schedules": all_schedules,
+    "namesakes": lambda: plain(
+        eqopt.Chain(released.NamesakeTransform(), eqopt.Cautious(released.Namesake(0.1, 0.9)))
+    ),
+    "subclass": lambda: plain(released.AdamWithTally(0.1)),
 }
+
+# Models of which less trains than did when their files were written.
+MODELS = {"learner": released.learner, "batch-norm": released.batch_norm}
 
 
 def loss(params):
-    return sum(jnp.sum(jnp.cos(x.astype(jnp.float32))) for x in params.values())
+    floats = eqx.filter(params, eqx.is_inexact_array)
+    return sum(jnp.sum(jnp.cos(x.astype(jnp.float32))) for x in jax.tree.leaves(floats))
 
 
 @jax.jit
@@ -99,16 +110,39 @@ def with_extras(params, opt):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_opens_whole_and_goes_on(layout, tmp_path):
-    path = FOLDER / f"{layout}.safetensors"
-    loaded = eqopt.load(path, with_extras(*LAYOUTS[layout]()))
-    eqopt.save(tmp_path / "again", loaded)
-    before, after = map(safetensors.numpy.load_file, (path, tmp_path / "again"))
-    assert eqx.tree_equal({key: after[key] for key in before}, before)
-    assert_close(run(loaded["params"], loaded["opt"])[0], loaded["later"], 1e-4)
+    paths, start = sorted(ROOT.glob(f"*/{layout}.safetensors")), LAYOUTS[layout]()
+    assert paths, "Run this module to record it."
+    for path in paths:
+        loaded = eqopt.load(path, with_extras(*start))
+        eqopt.save(tmp_path / "again", loaded)
+        before, after = map(safetensors.numpy.load_file, (path, tmp_path / "again"))
+        assert eqx.tree_equal({key: after[key] for key in before}, before)
+        assert_close(run(*start)[0], loaded["params"], 1e-4)
+        assert_close(run(loaded["params"], loaded["opt"])[0], loaded["later"], 1e-4)
+
+
+@pytest.mark.parametrize("layout", MODELS)
+def test_a_model_with_buffers_opens(layout):
+    if layout == "batch-norm":
+        pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    path = ROOT / "v1-released" / f"{layout}.safetensors"
+    loaded = eqopt.load(path, with_extras(*MODELS[layout]()))
+    saved = safetensors.numpy.load_file(path)
+    assert loaded["opt"].count == 3
+    for key, x in loaded["opt"].state_dict().items():
+        assert np.array_equal(x, saved[f"opt/{key}"])
+
+
+def test_the_keywords_of_descend_belong_to_the_loss():
+    def loss_fn(x, value, weight):
+        return weight * (x - value) ** 2
+
+    x, _, _ = eqopt.SGD(0.125).init(1.0).descend(loss_fn, 1.0, value=3.0, weight=2.0)
+    assert x == 2
 
 
 if __name__ == "__main__":
-    for layout, start in LAYOUTS.items():
+    for layout, start in (LAYOUTS | MODELS).items():
         if not (path := FOLDER / f"{layout}.safetensors").exists():
             saved = run(*start())
             eqopt.save(path, with_extras(*saved) | {"later": run(*saved)[0]})
