@@ -1,1 +1,0 @@
-"""Save and load any tree as one safetensors file."""

@@ -1,1 +1,0 @@
-"""What every optimizer shares: names, checks, casts, storage and sharding."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and bridges to other libraries."""

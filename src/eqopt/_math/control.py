@@ -1,0 +1,79 @@
+"""Control flow that is cheap where `lax.cond` and `lax.while_loop` are not."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import eval_jaxpr
+
+from .types import Flag, Tree
+from .arrays import is_traced
+
+
+def select(flag: Flag, new: Tree, old: Tree) -> Tree:
+    """`new` if `flag` is set and otherwise `old`, bit for bit."""
+    if flag is True:
+        return new
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), new, old)
+
+
+def run_if(flag: Flag, body: Callable[[Tree], Tree], carry: Tree) -> Tree:
+    """`body(carry)` if `flag` is set and otherwise `carry`, without copying it."""
+    if not is_traced(flag):
+        return body(carry) if flag else carry
+    leaves, treedef = jax.tree.flatten(carry)
+
+    def flat_body(leaves: list) -> list:
+        return treedef.flatten_up_to(body(treedef.unflatten(leaves)))
+
+    # Under shard_map, a loop's carry must vary across devices as its result does.
+    widened = [_varying_like(x, jax.typeof(flag)) for x in leaves]
+    while True:
+        leaves, traced = widened, jax.make_jaxpr(flat_body)(widened)
+        widened = list(map(_varying_like, leaves, traced.out_avals))
+        if all(map(operator.is_, widened, leaves)):
+            break
+    # All that the body closes over becomes an argument, as a custom derivative requires.
+    return treedef.unflatten(_run_once_or_never(traced.jaxpr, flag, traced.consts, leaves))
+
+
+def while_loop(
+    keep_going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree
+) -> Tree:
+    """`lax.while_loop`, but run by Python outside jit, where each call would compile."""
+    while not is_traced((flag := keep_going(carry), carry)):
+        if not flag:
+            return carry
+        carry = body(carry)
+    return lax.while_loop(keep_going, body, carry)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run_once_or_never(jaxpr: Any, flag: Any, consts: list, carry: list) -> list:
+    # XLA updates a loop's buffers in place, but copies those that pass through a cond.
+    def once(loop: tuple) -> tuple:
+        return jnp.zeros_like(loop[0]), _evaluate(jaxpr, consts, loop[1])
+
+    return lax.while_loop(lambda loop: loop[0], once, (flag, carry))[1]
+
+
+@_run_once_or_never.defjvp
+def _differentiate_as_cond(jaxpr: Any, primals: tuple, tangents: tuple) -> tuple:
+    # A while loop has no reverse-mode derivative.
+    def as_cond(flag: Any, consts: list, carry: list) -> list:
+        return lax.cond(flag, lambda: _evaluate(jaxpr, consts, carry), lambda: carry)
+
+    return jax.jvp(as_cond, primals, tangents)
+
+
+def _evaluate(jaxpr: Any, consts: list, carry: list) -> list:
+    return list(map(_varying_like, eval_jaxpr(jaxpr, consts, *carry), map(jax.typeof, carry)))
+
+
+def _varying_like(x: Any, aval: Any) -> Any:
+    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x

@@ -1,0 +1,1 @@
+"""What a model holds: names, roles, axes, selectors, and what trains."""

@@ -1,0 +1,1 @@
+"""Drivers that run an optimizer on a loss."""

@@ -1,0 +1,1 @@
+"""How slots are held: storage, packing and placement."""

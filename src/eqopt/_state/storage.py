@@ -1,0 +1,56 @@
+"""The user's choice of how state is held."""
+
+import dataclasses
+import operator
+from typing import Any, Literal
+
+import numpy as np
+
+from .._model.selectors import Selector, as_selector
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """How an optimizer holds its state. It never changes what is computed.
+
+    Attributes:
+        state_dtype: `"bfloat16"` or `"int8"` compresses the full-size slots of rules
+            and transforms, for parameters of 4,096 elements or more. Derivatives do not
+            pass through int8 slots.
+        rounding: How updates reach half-precision weights. `"compensated"` keeps 16
+            more bits per weight, so small steps add up as on float32 weights.
+            `"stochastic"` is unbiased and keeps nothing. `"nearest"` drops any step
+            below half the weight's spacing.
+        pack: Keep the state of small parameters of equal shape in shared buffers,
+            which makes a step cheaper to launch.
+        seed: The seed of all stochastic rounding, and of `leaf.key`.
+        shard_over: The name of a mesh axis to split the state over, even where the
+            parameters are replicated (ZeRO-1).
+        exact: A selector for parameters whose state `state_dtype` does not compress.
+    """
+
+    state_dtype: Literal["float32", "bfloat16", "int8"] | None = None
+    rounding: Literal["compensated", "stochastic", "nearest"] = "compensated"
+    pack: bool = False
+    seed: int = 0
+    _: dataclasses.KW_ONLY
+    shard_over: str | None = None
+    exact: Selector = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.state_dtype, str | None):
+            object.__setattr__(self, "state_dtype", np.dtype(self.state_dtype).name)
+        if self.state_dtype == "float32":
+            object.__setattr__(self, "state_dtype", None)
+        object.__setattr__(self, "exact", as_selector(self.exact))
+        object.__setattr__(self, "seed", operator.index(self.seed))
+        self._require("state_dtype", None, "bfloat16", "int8")
+        self._require("rounding", "compensated", "stochastic", "nearest")
+        self._require("pack", False, True)
+
+    def _require(self, field: str, *choices: Any) -> None:
+        if (value := getattr(self, field)) not in choices:
+            raise ValueError(f"Storage's {field} must be one of {choices}, not {value!r}.")
+
+
+DEFAULT_STORAGE = Storage()
