@@ -1,98 +1,121 @@
 """Change hyperparameters anywhere in a stack, keeping all state."""
 
+from __future__ import annotations
+
 import difflib
-from typing import Any
+import fnmatch
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .arrays import is_array, own_copy, placed_like
-from .hyper import AbstractSchedule, Tunable, arguments, domains, label_of
-from .part import AnyPart, Part
+from .._math import is_array, own_copy, placed_like
+from .fields import altered, arguments, domains, label_of
+from .stack import is_part, map_parts, parts
+from .tunable import AbstractSchedule, Tunable, check_together, held
 
-
-def replaced(outermost: AnyPart, group: str | None, values: dict[str, Any]) -> AnyPart:
-    parts = {
-        prefix + key: x for prefix, part in outermost._walk() for key, x in _tunables(part).items()
-    }
-    if group is not None:
-        parts = _within_group(parts, group)
-    owners = {name: _owner(parts, name) for name in values}
-
-    def replace(prefix: str, part: Part) -> Part:
-        for key, module in _tunables(part).items():
-            if mine := [name for name, owner in owners.items() if owner == prefix + key]:
-                module = module._with(**{n: _prepared(part, module, n, values[n]) for n in mine})
-                module._check_together()
-                part = part._with(**{key: module}) if key else module
-        return part
-
-    return outermost._map_parts(replace)
-
-
-def _tunables(part: Part) -> dict[str, Any]:
-    """The part itself, and any projection that it holds, by field."""
-    held = {field.name: getattr(part, field.name) for field in arguments(part)}
-    return {"": part} | {
-        name: x
-        for name, x in held.items()
-        if isinstance(x, Tunable) and not isinstance(x, Part | AbstractSchedule)
-    }
-
-
-def _groups_of(prefix: str) -> list[str]:
-    return [
-        label.removeprefix("inner.") for label in prefix.split("/") if label.startswith("inner.")
-    ]
-
-
-def _within_group(parts: dict[str, Part], group: str) -> dict[str, Part]:
-    paths = {prefix: "/".join(_groups_of(prefix)) for prefix in parts}
-    known = sorted(set(paths.values()) - {""})
-    matches = [group] if group in known else [path for path in known if path.endswith(f"/{group}")]
-    if len(matches) != 1:
-        raise TypeError(
-            f"group={group!r} does not name one group. There are: {', '.join(known) or 'none'}."
-        )
-    return {
-        prefix: part
-        for prefix, part in parts.items()
-        if f"{paths[prefix]}/".startswith(f"{matches[0]}/")
-    }
-
-
-def _owner(parts: dict[str, Part], name: str) -> str:
-    owners = [prefix for prefix, part in parts.items() if name in domains(part)]
-    if len(owners) == 1:
-        return owners[0]
-    if owners:
-        groups = ["/".join(_groups_of(prefix)) for prefix in owners]
-        where = [
-            type(parts[p]).__name__ + f" in group {g!r}" * bool(g)
-            for p, g in zip(owners, groups, strict=True)
-        ]
-        mend = (
-            "Pick one with group=."
-            if len(set(groups)) > 1
-            else "Replace it on one part, and put that back with eqx.tree_at."
-        )
-        raise TypeError(f"{name} is ambiguous: it belongs to {' and to '.join(where)}. {mend}")
-    for part in parts.values():
-        if any(field.name == name for field in arguments(part)):
-            raise TypeError(
-                f"{label_of(part, name)} is an option, not a hyperparameter. {_REBUILD}"
-            )
-    known = sorted({name for part in parts.values() for name in domains(part)})
-    guess = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, known, n=1))
-    raise TypeError(
-        f"There is no hyperparameter {name}, only: {', '.join(known) or 'none'}.{guess}"
-    )
-
+if TYPE_CHECKING:
+    from .part import AnyPart, Part
 
 _REBUILD = "Construct a new optimizer and call init(model, carry=opt)."
 
 
-def _prepared(part: Part, module: Tunable, name: str, value: Any) -> Any:
+class _Owner(NamedTuple):
+    """A module with hyperparameters: a part, or what a part holds in `fields`."""
+
+    prefix: str
+    fields: tuple[str, ...]
+    module: Any
+
+    @property
+    def group(self) -> str:
+        labels = (x for x in self.prefix.split("/") if x.startswith("inner."))
+        return "/".join(label.removeprefix("inner.") for label in labels)
+
+
+def replaced(outermost: AnyPart, group: str | None, values: dict[str, Any]) -> AnyPart:
+    owners = [x for prefix, part in parts(outermost) for x in _owners(prefix, (), part)]
+    changes: dict[tuple, dict[str, Any]] = {}
+    for scope in [owners] if group is None else _scopes(owners, group):
+        for name, value in values.items():
+            changes.setdefault(_owner(scope, name)[:2], {})[name] = value
+
+    def changed(part: Part, prefix: str, fields: tuple[str, ...], module: Any) -> Any:
+        inner = {n: changed(part, prefix, (*fields, n), x) for n, x in _nested(module).items()}
+        own = changes.get((prefix, fields), {})
+        module = altered(module, **inner)
+        module = altered(module, **{n: _prepared(part, module, n, x) for n, x in own.items()})
+        for name, domain in domains(module).items():
+            if (prefix, (*fields, name)) in changes:
+                domain.check(label_of(module, name), getattr(module, name), jnp.shape(part.count))
+        if own and not jnp.shape(part.count):
+            check_together(module)
+        return module
+
+    return map_parts(outermost, lambda prefix, part: changed(part, prefix, (), part))
+
+
+def _nested(module: Any) -> dict[str, Any]:
+    values = {name: getattr(module, name) for name in domains(module)}
+    return held(module) | {name: x for name, x in values.items() if isinstance(x, Tunable)}
+
+
+def _owners(prefix: str, fields: tuple[str, ...], module: Any) -> Iterator[_Owner]:
+    yield _Owner(prefix, fields, module)
+    for name, x in _nested(module).items():
+        yield from _owners(prefix, (*fields, name), x)
+
+
+def _scopes(owners: list[_Owner], group: str) -> list[list[_Owner]]:
+    """For each group that `group` means, the owners in it."""
+    known = sorted({owner.group for owner in owners} - {""})
+    matches = [group] if group in known else [x for x in known if x.endswith(f"/{group}")]
+    if not matches:
+        matches = fnmatch.filter(known, group)
+        matches = [x for x in matches if not any(y.startswith(f"{x}/") for y in matches)]
+    elif len(matches) > 1:
+        matches = []
+    if not matches:
+        raise TypeError(
+            f"group={group!r} does not name one group. There are: {', '.join(known) or 'none'}."
+        )
+    return [[x for x in owners if f"{x.group}/".startswith(f"{path}/")] for path in matches]
+
+
+def _owner(scope: list[_Owner], name: str) -> _Owner:
+    def rank(owner: _Owner) -> int:
+        """Parts come first, then what they hold, and schedules last."""
+        is_schedule = isinstance(owner.module, AbstractSchedule)
+        return 2 if is_schedule else int(bool(owner.fields) and is_part(owner.module))
+
+    found = [owner for owner in scope if name in domains(owner.module)]
+    found = [owner for owner in found if rank(owner) == min(map(rank, found))]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        where = (type(x.module).__name__ + f" in group {x.group!r}" * bool(x.group) for x in found)
+        mend = (
+            'Pick one with group=, or each with group="*".'
+            if len({owner.group for owner in found}) > 1
+            else "Replace it on one part, and put that back with eqx.tree_at."
+        )
+        raise TypeError(f"{name} is ambiguous: it belongs to {' and to '.join(where)}. {mend}")
+    for *_, module in scope:
+        if any(field.name == name for field in arguments(module)):
+            raise TypeError(
+                f"{label_of(module, name)} is an option, not a hyperparameter. {_REBUILD}"
+            )
+    known = sorted({name for owner in scope for name in domains(owner.module)})
+    guess = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, known, n=1))
+    groups = {owner.group for owner in scope}
+    where = f" in group {min(groups)!r}" * ("" not in groups)
+    raise TypeError(
+        f"There is no hyperparameter {name}{where}, only: {', '.join(known) or 'none'}.{guess}"
+    )
+
+
+def _prepared(part: Part, module: Any, name: str, value: Any) -> Any:
     domain, label, old = domains(module)[name], label_of(module, name), getattr(module, name)
     batch_shape = jnp.shape(part.count)  # not () for a batch of optimizers outside vmap
     value = domain.convert(value)
@@ -100,6 +123,8 @@ def _prepared(part: Part, module: Tunable, name: str, value: Any) -> Any:
         raise TypeError(
             f"{label} cannot be switched to or from None, since that decides the state. {_REBUILD}"
         )
+    if callable(value) and isinstance(module, AbstractSchedule):
+        raise TypeError(f"{label} must be a number, not a schedule. Join combines schedules.")
     domain.check(label, value, batch_shape)
     if part._layout is None:
         return value

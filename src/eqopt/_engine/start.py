@@ -52,7 +52,7 @@ def initialised(
     if carry is not None:
         carry = carry if isinstance(carry, Carry) else Carry(carry)
         checks.check_state(carry.opt)
-        part = carried(part, carry, named, has_master=master is not None)
+        part = carried(part, carry, has_master=master is not None)
     if master is not None:
         part = weights.with_master(part, named, layout.read(Flat(master)))
     return part if carry is None and master is None else sharding.placed(part, named)

@@ -1,42 +1,52 @@
 """A table of what an optimizer does to each parameter."""
 
+from __future__ import annotations
+
 import collections
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
-from .arrays import is_traced
-from .part import Part
+from .._math import is_traced
+from .._model.axes import Axes
+from .leaf import picking
+from .stack import parts
+from .tunable import kind_of
 
-_HEADER = ("name", "shape", "role", "rule", "status", "state bytes")
+if TYPE_CHECKING:
+    from .part import Part
 
 
-def table(outermost: Part, rules: dict[str, str]) -> str:
-    """`rules` names the rule of each trainable parameter."""
-    layout = outermost._layout
+def table(outermost: Part) -> str:
+    layout, rules, origins, decayed = outermost._layout, {}, {}, set()
     size = collections.Counter({name: _bytes(x) for name, x in outermost._remainder.items()})
-    decayed = set()
-    for _, part in outermost._walk():
+    for _, part in parts(outermost):
         for key, names in part._plan.buffers.items():
             held = _bytes([slot[key] for slot in part.state.values() if key in slot])
             size.update(dict.fromkeys(names, held // len(names)))
         if _has_decay(part):
-            decayed.update(filter(part._decays, part._plan.specs))
+            decayed.update(n for n in part._plan.specs if "no_decay" not in picking(part, n))
+        if kind_of(part) == "rule":
+            rules |= dict.fromkeys(part._plan.specs, type(part).__name__)
+            origins |= {n: _origin(part._joined[i]) for n, i in part._plan.cohorts.items()}
 
-    rows: list[tuple[str, ...]] = [_HEADER]
-    for name, param in layout.params.items():
-        status = "frozen" if name in layout.frozen else "decayed" if name in decayed else "-"
-        rows.append(
-            (
-                name,
-                str(param.shape),
-                param.role.name,
-                rules.get(name, "-"),
-                status,
-                f"{size[name]:,}",
-            )
-        )
+    def row(name: str) -> dict[str, str]:
+        param, is_frozen = layout.params[name], name in layout.frozen
+        return {
+            "name": name,
+            "shape": str(param.shape),
+            "role": param.role.name,
+            "axes": _words(param.axes),
+            "rule": rules.get(name, "-"),
+            "status": "frozen" if is_frozen else "decayed" if name in decayed else "-",
+            **({"state": "-" if is_frozen else origins.get(name, "carried")} if origins else {}),
+            "state bytes": f"{size[name]:,}",
+        }
+
+    found = list(map(row, layout.params))
+    rows = [tuple(x) for x in found[:1]] + [tuple(x.values()) for x in found]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
@@ -58,3 +68,21 @@ def _has_decay(part: Part) -> bool:
     if isinstance(rate, jax.Array) and not is_traced(rate):
         return bool(rate.any())
     return rate is not None
+
+
+def _words(axes: Axes) -> str:
+    """The axes as `init(axes=)` takes them."""
+    kinds = {"stack": axes.stack, "in": axes.inputs, "out": axes.outputs}
+    words = {axis: word for word, own in kinds.items() for axis in own}
+    splits = enumerate(axes.splits or (1,) * len(axes.shape))
+    return " ".join(f"{n}*" * (n > 1) + words.get(axis, "-") for axis, n in splits) or "-"
+
+
+def _origin(joined: Any) -> str:
+    """Where a parameter's state comes from, after `carry`."""
+    if is_traced(joined) or isinstance(joined, jax.ShapeDtypeStruct):
+        return "?"
+    first, last = np.min(joined), np.max(joined)
+    if first != last:
+        return f"carried, {np.sum(joined == last)} rows fresh"
+    return "carried" if last < 0 else f"fresh at {last}"
