@@ -101,7 +101,7 @@ class Constant(_AbstractFormula):
         ```
     """
 
-    value: Hyper = hyper()
+    value: Hyper = required_hyper()
 
     def _value(self, step: Array) -> Array:
         return self.value * jnp.ones_like(step, self.value.dtype)
@@ -120,10 +120,10 @@ class Linear(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     _: KW_ONLY  # other libraries disagree on the order of these two
     decay_steps: Hyper = _steps(at_least=0)
-    end_value: Hyper = hyper()
+    end_value: Hyper = required_hyper()
 
     def _value(self, step: Array) -> Array:
         return curves.line(self.init_value, self.end_value, step, self.decay_steps)
@@ -144,9 +144,9 @@ class PolynomialDecay(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     decay_steps: Hyper = _steps(at_least=0)
-    end_value: Hyper = hyper()
+    end_value: Hyper = required_hyper()
     power: Hyper = hyper(1.0, at_least=0)
 
     def _value(self, step: Array) -> Array:
@@ -171,10 +171,10 @@ class ExponentialDecay(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     decay_steps: Hyper = _steps(at_least=1)
-    decay_rate: Hyper = hyper(above=0)
-    staircase: bool = eqx.field(static=True, default=False)
+    decay_rate: Hyper = required_hyper(above=0)
+    staircase: bool = option(False)
 
     def _value(self, step: Array) -> Array:
         start, rate = self.init_value, self.decay_rate
@@ -200,10 +200,10 @@ class InverseTimeDecay(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     decay_steps: Hyper = _steps(at_least=1)
-    decay_rate: Hyper = hyper(at_least=0)
-    staircase: bool = eqx.field(static=True, default=False)
+    decay_rate: Hyper = required_hyper(at_least=0)
+    staircase: bool = option(False)
 
     def _value(self, step: Array) -> Array:
         periods = curves.periods(step, self.decay_steps, self.staircase, self.decay_rate.dtype)
@@ -226,7 +226,7 @@ class CosineDecay(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     decay_steps: Hyper = _steps(at_least=0)
     end_value: Hyper = hyper(0.0)
 
@@ -249,7 +249,7 @@ class WarmupCosine(_AbstractFormula):
         ```
     """
 
-    peak_value: Hyper = hyper()
+    peak_value: Hyper = required_hyper()
     warmup_steps: Hyper = _steps(at_least=0)
     total_steps: Hyper = _steps(at_least=1)
     end_value: Hyper = hyper(0.0)
@@ -282,7 +282,7 @@ class WarmupStableDecay(_AbstractFormula):
         ```
     """
 
-    peak_value: Hyper = hyper()
+    peak_value: Hyper = required_hyper()
     warmup_steps: Hyper = _steps(at_least=0)
     total_steps: Hyper = _steps(at_least=1)
     decay_steps: Hyper = _steps(at_least=0)
@@ -322,14 +322,14 @@ class OneCycle(_AbstractFormula):
         ```
     """
 
-    peak_value: Hyper = hyper()
+    peak_value: Hyper = required_hyper()
     total_steps: Hyper = _steps(at_least=1)
     _: KW_ONLY
     warmup_steps: OptionalHyper = hyper(None, at_least=0, integer=True)
     init_value: OptionalHyper = hyper(None)
     end_value: OptionalHyper = hyper(None)
 
-    def _check_together(self) -> None:
+    def __check_init__(self) -> None:
         if self.warmup_steps is not None:
             arguments.check_within_total(self, "warmup_steps")
 
@@ -368,7 +368,7 @@ class CosineRestarts(_AbstractFormula):
         ```
     """
 
-    init_value: Hyper = hyper()
+    init_value: Hyper = required_hyper()
     decay_steps: Hyper = _steps(at_least=1)
     end_value: Hyper = hyper(0.0)
     _: KW_ONLY

@@ -1,5 +1,6 @@
 """Formulas that several rules and transforms share."""
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from .numerics import abs2, safe_sqrt
@@ -57,3 +58,7 @@ def heavy_ball(
 
 def with_decay(direction: Tensor, param: Tensor, weight_decay: Scalar, decays: bool) -> Tensor:
     return direction + weight_decay * param if decays else direction
+
+
+def zero_moments(param: Tensor) -> Moments:
+    return {"mu": jnp.zeros_like(param), "nu": jnp.zeros_like(param.real)}

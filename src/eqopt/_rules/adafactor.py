@@ -1,5 +1,9 @@
 """Adafactor, which keeps a matrix's second moment as a row and a column."""
 
+from typing import Any, NotRequired, TypedDict
+from .._engine import Axes, Selector, option, selector, Hyper, OptionalHyper, hyper, Leaf, AbstractRule
+from .._math import average, with_decay, abs2, over_root, safe_sqrt, Magnitudes, Tensor
+from jaxtyping import Float
 import math
 from dataclasses import KW_ONLY
 
@@ -7,20 +11,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper, size_option
-from .._core.leaf import Axes, Leaf
-from .._core.moments import average, with_decay, zeros
-from .._core.numerics import (
-    abs2,
-    safe_sqrt,
-)
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
-from .elementwise import over_root
 
 
-class Adafactor(AbstractRule):
+class AdafactorState(TypedDict):
+    v: NotRequired[Magnitudes]
+    v_row: NotRequired[Float[Array, "*rows"]]
+    v_col: NotRequired[Float[Array, "*cols"]]
+    ema: NotRequired[Tensor]
+
+
+class Adafactor(AbstractRule[AdafactorState]):
     r"""RMSProp with a factored second moment, and steps in proportion to the weights.
 
     With $\beta = 1 - t^{-c}$, $R$ and $C$ are moving averages of the row and column means
@@ -32,6 +32,7 @@ class Adafactor(AbstractRule):
 
     A layer is factored over its two longest axes. Layers stacked by `vmap` each have
     their own factors and RMS. The paper's rate is $\min(10^{-2}, 1 / \sqrt t)$.
+    With no rate, $\eta$ is 1, as in optax.
 
     Shazeer and Stern, [Adafactor: adaptive learning rates with sublinear memory
     cost](https://arxiv.org/abs/1804.04235), 2018.
@@ -54,28 +55,30 @@ class Adafactor(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
-    min_dim_size_to_factor: int = size_option(128, at_least=0)
+    min_dim_size_to_factor: int = option(128, at_least=0)
     decay_rate: Hyper = hyper(0.8, at_least=0)
     decay_offset: Hyper = hyper(0, integer=True)
-    multiply_by_parameter_scale: bool = eqx.field(static=True, default=True)
+    multiply_by_parameter_scale: bool = option(True)
     clipping_threshold: OptionalHyper = hyper(1.0, above=0, optional=True)
     momentum: OptionalHyper = hyper(None, at_least=0, below=1)
     weight_decay_rate: Hyper = hyper(0.0, at_least=0, at_most=1)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
     eps: Hyper = hyper(1e-30, at_least=0)
-    factored: bool = eqx.field(static=True, default=True)
+    factored: bool = option(True)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdafactorState:
         factors = self._factors(leaf.axes)
-        state = {slot: jnp.zeros_like(param.real.sum(axis)) for slot, axis in factors.items()}
-        state = state or zeros(param, real=("v",))
-        return state if self.momentum is None else state | zeros(param, "ema")
+        state: Any = {slot: jnp.zeros_like(param.real.sum(axis)) for slot, axis in factors.items()}
+        state = state or {"v": jnp.zeros_like(param.real)}
+        return state if self.momentum is None else state | {"ema": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: AdafactorState, leaf: Leaf
+    ) -> tuple[Tensor, AdafactorState]:
         direction, moments = self._normalized(grad, state, leaf)
         if self.clipping_threshold is not None:
             direction /= jnp.maximum(1, _rms(direction, leaf.axes) / self.clipping_threshold)
@@ -84,9 +87,9 @@ class Adafactor(AbstractRule):
             step *= jnp.maximum(_rms(param, leaf.axes), 1e-3)
         if self.momentum is not None:
             step = moments["ema"] = average(state["ema"], step, self.momentum)
-        return param - with_decay(step, param, self.weight_decay_rate, leaf), moments
+        return param - with_decay(step, param, self.weight_decay_rate, leaf.decays), moments
 
-    def _normalized(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+    def _normalized(self, grad: Tensor, state: Any, leaf: Leaf) -> tuple[Tensor, AdafactorState]:
         # eps is added on use, not stored: a moment that is still zero can then be told
         # apart, and its derivative does not overflow.
         t = jnp.maximum(leaf.count - self.decay_offset, 1).astype(self.decay_rate.dtype)
@@ -96,7 +99,7 @@ class Adafactor(AbstractRule):
             v = average(state["v"], abs2(grad), decay)
             return over_root(grad, v, self.eps), {"v": v}
 
-        moments = {s: average(state[s], abs2(grad).mean(a), decay) for s, a in factors.items()}
+        moments: Any = {s: average(state[s], abs2(grad).mean(a), decay) for s, a in factors.items()}
         row, column = (jnp.expand_dims(moments[slot], axis) for slot, axis in factors.items())
         overall = safe_sqrt(row.mean(factors["v_col"], keepdims=True) + self.eps)
         by_row = over_root(overall, row, self.eps)
@@ -112,8 +115,8 @@ class Adafactor(AbstractRule):
         *_, second, longest = sorted(long, key=lambda axis: axes.shape[axis])
         return {"v_row": longest, "v_col": second}
 
-    def _slot_axes(self, slot: str, name: str) -> tuple[int, ...]:
-        axes = self._layout.trainable[name].axes
+    def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int, ...]:
+        axes = leaf.axes
         missing = self._factors(axes).get(slot)
         return tuple(axis for axis in range(len(axes.shape)) if axis != missing)
 

@@ -1,32 +1,21 @@
 """Adagrad, and the rules that add penalties to its sum of squared gradients."""
 
+from typing import NotRequired, TypedDict
+from .._engine import Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import average, abs2, divide, over_root, safe_sqrt, sign, Magnitudes, Scalar, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import average, zeros
-from .._core.numerics import abs2, divide, safe_sqrt
-from .._core.rule import AbstractRule
-from .elementwise import over_root, sign
 
 
-class AbstractAdagrad(AbstractRule):
-    """Adagrad's rate and accumulator."""
-
-    learning_rate: Hyper = hyper(at_least=0)
-    _: KW_ONLY
-    initial_accumulator_value: Hyper = hyper(0.1, at_least=0, initial=True)
-
-    def _accumulator(self, param: Tensor) -> Slots:
-        return {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)}
+class AdagradState(TypedDict):
+    sum_of_squares: Magnitudes
+    ema: NotRequired[Tensor]
 
 
-class Adagrad(AbstractAdagrad):
+class Adagrad(AbstractRule[AdagradState]):
     r"""A rate for each element, which falls with the sum of its squared gradients.
 
     $$a \leftarrow a + |g|^2, \qquad
@@ -46,24 +35,30 @@ class Adagrad(AbstractAdagrad):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    initial_accumulator_value: Hyper = hyper(0.1, at_least=0, initial=True)
     eps: Hyper = hyper(1e-7, at_least=0)
     momentum: OptionalHyper = hyper(None, at_least=0, below=1)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return self._accumulator(param) | ({} if self.momentum is None else zeros(param, "ema"))
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdagradState:
+        state: AdagradState = {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)}
+        return state if self.momentum is None else {**state, "ema": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        state = state | {"sum_of_squares": state["sum_of_squares"] + abs2(grad)}
+        self, grad: Tensor, param: Tensor, state: AdagradState, leaf: Leaf
+    ) -> tuple[Tensor, AdagradState]:
+        state["sum_of_squares"] += abs2(grad)
         direction = over_root(grad, state["sum_of_squares"], self.eps)
         if self.momentum is not None:
             direction = state["ema"] = average(state["ema"], direction, self.momentum)
         return param - self.learning_rate * direction, state
 
 
-class ProximalAdagrad(AbstractAdagrad):
+class ProximalAdagrad(AbstractRule[AdagradState]):
     r"""Adagrad with L1 and L2 penalties, applied so that weights become exactly zero.
 
     $$a \leftarrow a + |g|^2, \qquad r = \frac{\eta}{\sqrt a}, \qquad
@@ -84,24 +79,32 @@ class ProximalAdagrad(AbstractAdagrad):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    initial_accumulator_value: Hyper = hyper(0.1, at_least=0, initial=True)
     l1: Hyper = hyper(0.0, at_least=0)
     l2: Hyper = hyper(0.0, at_least=0)
 
-    _is_modifiable: ClassVar[bool] = False
+    elementwise = True
+    traits = ("squares", "solves")
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return self._accumulator(param)
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdagradState:
+        return {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: AdagradState, leaf: Leaf
+    ) -> tuple[Tensor, AdagradState]:
         squares = state["sum_of_squares"] + abs2(grad)
         rate = over_root(self.learning_rate, squares)
         return _proximal(param - rate * grad, rate, self.l1, self.l2), {"sum_of_squares": squares}
 
 
-class FTRL(AbstractAdagrad):
+class FTRLState(TypedDict):
+    sum_of_squares: Magnitudes
+    penalty_grad: Tensor
+
+
+class FTRL(AbstractRule[FTRLState]):
     r"""Follow the regularized leader, for sparse linear models.
 
     $$a \leftarrow a + |g|^2, \qquad r = \frac{\eta}{\beta + \sqrt a}, \qquad
@@ -126,21 +129,23 @@ class FTRL(AbstractAdagrad):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    initial_accumulator_value: Hyper = hyper(0.1, at_least=0, initial=True)
     l1: Hyper = hyper(0.0, at_least=0)
     l2: Hyper = hyper(0.0, at_least=0)
     beta: Hyper = hyper(0.0, at_least=0)
 
-    exact_slots: ClassVar[tuple[str, ...]] = ("penalty_grad",)
+    exact_slots = ("penalty_grad",)
+    elementwise = True
+    traits = ("squares", "solves")
 
-    _is_modifiable: ClassVar[bool] = False
-
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return self._accumulator(param) | zeros(param, "penalty_grad")
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> FTRLState:
+        return {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value), "penalty_grad": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: FTRLState, leaf: Leaf
+    ) -> tuple[Tensor, FTRLState]:
         # The slot holds -(z + param / rate), the penalties' subgradient. Unlike z, it
         # stays valid when the rate changes, even to zero.
         squares = state["sum_of_squares"] + abs2(grad)

@@ -1,41 +1,15 @@
 """Adam, and the rules that use its two moments unchanged."""
 
+from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import select, adam_direction, with_decay, zero_moments, Moments, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import adam_direction, with_decay, zeros
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
 
 
-class AbstractAdam(AbstractRule):
-    """Adam's hyperparameters and slots."""
-
-    learning_rate: Hyper = hyper(at_least=0)
-    _: KW_ONLY
-    b1: Hyper = hyper(0.9, at_least=0, below=1)
-    b2: Hyper = hyper(0.999, at_least=0, below=1)
-    eps: Hyper = hyper(1e-8, at_least=0)
-    eps_root: Hyper = hyper(0.0, at_least=0)
-
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu", real=("nu",))
-
-    def _direction(
-        self, grad: Tensor, state: Slots, leaf: Leaf, nesterov: bool = False
-    ) -> tuple[Tensor, Slots]:
-        return adam_direction(
-            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, nesterov
-        )
-
-
-class Adam(AbstractAdam):
+class Adam(AbstractRule[Moments]):
     r"""Momentum, scaled by a running root mean square of the gradient.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
@@ -53,17 +27,28 @@ class Adam(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
-    nesterov: bool = eqx.field(static=True, default=False)
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+    nesterov: bool = option(False)
+
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction, state = self._direction(grad, state, leaf, self.nesterov)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
         return param - self.learning_rate * direction, state
 
 
-class AdamW(AbstractAdam):
+class AdamW(AbstractRule[Moments]):
     r"""Adam with weight decay that does not pass through the moments.
 
     $$\theta \leftarrow \theta - \eta \left(
@@ -81,22 +66,32 @@ class AdamW(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
     weight_decay: Hyper = hyper(1e-4, at_least=0)
-    no_decay: Selector | None = selector()
-    nesterov: bool = eqx.field(static=True, default=False)
+    no_decay: Selector = selector()
+    nesterov: bool = option(False)
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction, state = self._direction(grad, state, leaf, self.nesterov)
-        direction = with_decay(direction, param, self.weight_decay, leaf)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, state
 
 
-class NAdam(AbstractAdam):
+class NAdam(AbstractRule[Moments]):
     r"""Adam with Nesterov momentum, the same as `Adam(nesterov=True)`.
 
     $$\hat m = \frac{\beta_1 m}{1 - \beta_1^{t+1}} + \frac{(1 - \beta_1) g}{1 - \beta_1^t}$$
@@ -112,14 +107,27 @@ class NAdam(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
+    _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
+
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction, state = self._direction(grad, state, leaf, nesterov=True)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, nesterov=True)
         return param - self.learning_rate * direction, state
 
 
-class LazyAdam(AbstractAdam):
+class LazyAdam(AbstractRule[Moments]):
     """Adam for embeddings: a row whose gradient is all zero keeps its weights and moments.
 
     A row is a slice along the first axis of a layer's array. Bias correction counts the
@@ -132,10 +140,22 @@ class LazyAdam(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
+    _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
+
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction, moments = self._direction(grad, state, leaf)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        direction, moments = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root)
         touched = jnp.any(grad != 0, leaf.axes.layer[1:], keepdims=True)
-        state = {slot: jnp.where(touched, moments[slot], state[slot]) for slot in state}
+        state = select(touched, moments, state)
         return jnp.where(touched, param - self.learning_rate * direction, param), state

@@ -1,21 +1,22 @@
 """Variants of Adam that add a second kind of momentum."""
 
+from typing import TypedDict
+from .._engine import Selector, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import adam_divisor, average, debias, with_decay, abs2, Magnitudes, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import adam_divisor, average, debias, with_decay, zeros
-from .._core.numerics import abs2
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
-from .adam import AbstractAdam
 
 
-class Adan(AbstractRule):
+class AdanState(TypedDict):
+    m: Tensor
+    v: Tensor
+    n: Magnitudes
+    g: Tensor
+
+
+class Adan(AbstractRule[AdanState]):
     r"""Adaptive Nesterov momentum, from the differences $d$ between successive gradients.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
@@ -41,7 +42,7 @@ class Adan(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     b1: Hyper = hyper(0.98, at_least=0, below=1)
     b2: Hyper = hyper(0.92, at_least=0, below=1)
@@ -50,16 +51,19 @@ class Adan(AbstractRule):
     eps_root: Hyper = hyper(1e-8, at_least=0)
     difference_weight: OptionalHyper = hyper(None, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
+    elementwise = True
+    traits = ("squares",)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "m", "v", "g", real=("n",))
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdanState:
+        zero = jnp.zeros_like(param)
+        return {"m": zero, "v": zero, "n": zero.real, "g": zero}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: AdanState, leaf: Leaf
+    ) -> tuple[Tensor, AdanState]:
         weight = 1 - self.b2 if self.difference_weight is None else self.difference_weight
         difference = jnp.where(leaf.count == 1, 0, grad - state["g"])
         m = average(state["m"], grad, self.b1)
@@ -67,11 +71,17 @@ class Adan(AbstractRule):
         n = average(state["n"], abs2(grad + weight * difference), self.b3)
         momentum = debias(self.b1, leaf.count) * m + weight * debias(self.b2, leaf.count) * v
         divisor = adam_divisor(n, self.b3, leaf.count, self.eps, self.eps_root)
-        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf)
+        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, {"m": m, "v": v, "n": n, "g": grad}
 
 
-class AdEMAMix(AbstractAdam):
+class AdEMAMixState(TypedDict):
+    m1: Tensor
+    m2: Tensor
+    nu: Magnitudes
+
+
+class AdEMAMix(AbstractRule[AdEMAMixState]):
     r"""AdamW with a second, much slower average of the gradient.
 
     $$m_2 \leftarrow \beta_3 m_2 + (1 - \beta_3) g, \qquad
@@ -93,24 +103,32 @@ class AdEMAMix(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
     b3: Hyper = hyper(0.9999, at_least=0, below=1)
     alpha: Hyper = hyper(5.0, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
+    elementwise = True
+    traits = ("squares",)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "m1", "m2", real=("nu",))
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdEMAMixState:
+        zero = jnp.zeros_like(param)
+        return {"m1": zero, "m2": zero, "nu": zero.real}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: AdEMAMixState, leaf: Leaf
+    ) -> tuple[Tensor, AdEMAMixState]:
         m1 = average(state["m1"], grad, self.b1)
         m2 = average(state["m2"], grad, self.b3)
         nu = average(state["nu"], abs2(grad), self.b2)
         momentum = debias(self.b1, leaf.count) * m1 + self.alpha * m2
         divisor = adam_divisor(nu, self.b2, leaf.count, self.eps, self.eps_root)
-        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf)
+        direction = with_decay(momentum / divisor, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, {"m1": m1, "m2": m2, "nu": nu}

@@ -1,23 +1,17 @@
 """Variants of Adam that change what the step is divided by."""
 
+from typing import TypedDict
+from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import adam_direction, adam_divisor, average, debias, momentum_estimate, with_decay, zero_moments, abs2, clip, divide, safe_sqrt, Magnitudes, Moments, Scalar, Tensor
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import adam_divisor, average, debias, momentum_estimate, with_decay, zeros
-from .._core.numerics import abs2, clip, divide, safe_sqrt
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
-from .adam import AbstractAdam
 
 
-class Adamax(AbstractRule):
+class Adamax(AbstractRule[Moments]):
     r"""Adam with a decaying maximum in place of the root mean square.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
@@ -36,27 +30,34 @@ class Adamax(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     b1: Hyper = hyper(0.9, at_least=0, below=1)
     b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
 
-    _has_usual_slots: ClassVar[bool] = False
+    elementwise = True
+    traits = ("own_slots",)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu", real=("nu",))
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
         mu = average(state["mu"], grad, self.b1)
         nu = jnp.maximum(self.b2 * state["nu"], jnp.abs(grad) + self.eps)
         direction = debias(self.b1, leaf.count) * mu / nu
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu}
 
 
-class AMSGrad(AbstractAdam):
+class AMSGradState(TypedDict):
+    mu: Tensor
+    nu: Magnitudes
+    nu_max: Magnitudes
+
+
+class AMSGrad(AbstractRule[AMSGradState]):
     r"""Adam that divides by the largest second moment so far.
 
     $$v_{\max} \leftarrow \max(v_{\max}, \hat v), \qquad \theta \leftarrow
@@ -76,16 +77,24 @@ class AMSGrad(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
-    bias_correction_mu: bool = eqx.field(static=True, default=True)
-    bias_correction_nu: bool = eqx.field(static=True, default=True)
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+    bias_correction_mu: bool = option(True)
+    bias_correction_nu: bool = option(True)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu", real=("nu", "nu_max"))
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AMSGradState:
+        return {**zero_moments(param), "nu_max": jnp.zeros_like(param.real)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: AMSGradState, leaf: Leaf
+    ) -> tuple[Tensor, AMSGradState]:
         mu = average(state["mu"], grad, self.b1)
         nu = average(state["nu"], abs2(grad), self.b2)
         mu_hat = debias(self.b1, leaf.count) * mu if self.bias_correction_mu else mu
@@ -95,7 +104,7 @@ class AMSGrad(AbstractAdam):
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
 
-class AdaBelief(AbstractAdam):
+class AdaBelief(AbstractRule[Moments]):
     r"""Adam that divides by how far the gradient strays from its running mean.
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) |g - m|^2 + \bar\epsilon, \qquad
@@ -115,29 +124,35 @@ class AdaBelief(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-16, at_least=0)
     eps_root: Hyper = hyper(1e-16, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
-    nesterov: bool = eqx.field(static=True, default=False)
+    no_decay: Selector = selector()
+    nesterov: bool = option(False)
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
+    elementwise = True
+    traits = ("squares", "own_slots")
 
-    _has_usual_slots: ClassVar[bool] = False
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
         mu = average(state["mu"], grad, self.b1)
         nu = average(state["nu"], abs2(grad - mu), self.b2) + self.eps_root
         mu_hat = momentum_estimate(mu, grad, self.b1, leaf.count, self.nesterov)
         direction = mu_hat / adam_divisor(nu, self.b2, leaf.count, self.eps)
-        direction = with_decay(direction, param, self.weight_decay, leaf)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu}
 
 
-class Yogi(AbstractAdam):
+class Yogi(AbstractRule[Moments]):
     r"""Adam whose second moment changes additively, so that it forgets slowly.
 
     $$v \leftarrow v - (1 - \beta_2) \operatorname{sign}(v - |g|^2) |g|^2, \qquad
@@ -156,17 +171,24 @@ class Yogi(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-3, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
     initial_accumulator_value: Hyper = hyper(1e-6, at_least=0, initial=True)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
         nu = jnp.full_like(param.real, self.initial_accumulator_value)
-        return zeros(param, "mu") | {"nu": nu}
+        return {"mu": jnp.zeros_like(param), "nu": nu}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
         mu = average(state["mu"], grad, self.b1)
         nu = state["nu"] - (1 - self.b2) * jnp.sign(state["nu"] - abs2(grad)) * abs2(grad)
         divisor = adam_divisor(nu, self.b2, leaf.count, self.eps, self.eps_root)
@@ -174,7 +196,7 @@ class Yogi(AbstractAdam):
         return param - self.learning_rate * direction, {"mu": mu, "nu": nu}
 
 
-class RAdam(AbstractAdam):
+class RAdam(AbstractRule[Moments]):
     r"""Adam with a built-in warmup, from the variance of its adaptive rate.
 
     $$\rho_\infty = \frac{2}{1 - \beta_2} - 1, \qquad
@@ -195,14 +217,25 @@ class RAdam(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
     threshold: Hyper = hyper(5.0, at_least=4)
-    nesterov: bool = eqx.field(static=True, default=False)
+    nesterov: bool = option(False)
+
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        adaptive, state = self._direction(grad, state, leaf, self.nesterov)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        adaptive, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
         plain = momentum_estimate(state["mu"], grad, self.b1, leaf.count, self.nesterov)
         t = leaf.count.astype(self.b2.dtype)
         limit = 2 / (1 - self.b2) - 1
@@ -218,7 +251,7 @@ def _fourth_root(step: Scalar) -> Scalar:
     return step**0.25
 
 
-class ADOPT(AbstractRule):
+class ADOPT(AbstractRule[Moments]):
     r"""Adam that scales a gradient by the earlier ones only, and before the momentum.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) \operatorname{clip}\left(
@@ -240,23 +273,24 @@ class ADOPT(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     b1: Hyper = hyper(0.9, at_least=0, below=1)
     b2: Hyper = hyper(0.9999, at_least=0, below=1)
     eps: Hyper = hyper(1e-6, above=0)
-    nesterov: bool = eqx.field(static=True, default=False)
-    use_clipping: bool = eqx.field(static=True, default=True)
-    clip_value_fn: Callable = eqx.field(static=True, default=_fourth_root)
+    nesterov: bool = option(False)
+    use_clipping: bool = option(True)
+    clip_value_fn: Callable = option(_fourth_root)
 
-    _has_usual_slots: ClassVar[bool] = False
+    elementwise = True
+    traits = ("squares", "own_slots")
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu", real=("nu",))
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
         first = leaf.count == 1
         scaled = jnp.where(first, 0, grad) / jnp.maximum(safe_sqrt(state["nu"]), self.eps)
         if self.use_clipping:

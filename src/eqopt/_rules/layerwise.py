@@ -1,23 +1,22 @@
 """Rules that scale each layer's step by a norm over that layer."""
 
+from typing import TypedDict
+from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import adam_direction, average, heavy_ball, with_decay, zero_moments, abs2, divide, norm, safe_sqrt, Moments, Scalar, Tensor
+from jaxtyping import Float
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import average, heavy_ball, with_decay, zeros
-from .._core.numerics import abs2, divide, norm, safe_sqrt
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
-from .adam import AbstractAdam
 
 
-class LARS(AbstractRule):
+class LARSState(TypedDict):
+    trace: Tensor
+
+
+class LARS(AbstractRule[LARSState]):
     r"""Momentum SGD with each layer's step in proportion to its weights.
 
     $$u = g + \lambda \theta, \qquad
@@ -42,31 +41,31 @@ class LARS(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
     trust_coefficient: Hyper = hyper(0.001, at_least=0)
     eps: Hyper = hyper(0.0, at_least=0)
     momentum: Hyper = hyper(0.9, at_least=0, below=1)
-    nesterov: bool = eqx.field(static=True, default=False)
+    nesterov: bool = option(False)
 
-    _has_usual_slots: ClassVar[bool] = False
+    traits = ("own_slots",)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "trace")
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> LARSState:
+        return {"trace": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction = with_decay(grad, param, self.weight_decay, leaf)
+        self, grad: Tensor, param: Tensor, state: LARSState, leaf: Leaf
+    ) -> tuple[Tensor, LARSState]:
+        direction = with_decay(grad, param, self.weight_decay, leaf.decays)
         trust = _trust_ratio(param, direction, leaf, self.trust_coefficient, self.eps)
         step = self.learning_rate * trust * direction
         step, trace = heavy_ball(state["trace"], step, self.momentum, self.nesterov)
         return param - step, {"trace": trace}
 
 
-class LAMB(AbstractAdam):
+class LAMB(AbstractRule[Moments]):
     r"""AdamW with each layer's step in proportion to its weights.
 
     $$u = \frac{\hat m}{\sqrt{\hat v + \bar\epsilon} + \epsilon} + \lambda \theta, \qquad
@@ -86,21 +85,35 @@ class LAMB(AbstractAdam):
         ```
     """
 
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-6, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
+
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        direction, state = self._direction(grad, state, leaf)
-        direction = with_decay(direction, param, self.weight_decay, leaf)
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
+        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         trust = _trust_ratio(param, direction, leaf)
         return param - self.learning_rate * trust * direction, state
 
 
-class NovoGrad(AbstractRule):
+class NovoGradState(TypedDict):
+    mu: Tensor
+    nu: Float[Array, "*stack"]
+
+
+class NovoGrad(AbstractRule[NovoGradState]):
     r"""Momentum on gradients that are normalized by one second moment per layer.
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) \|g\|^2, \qquad
@@ -121,32 +134,32 @@ class NovoGrad(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     b1: Hyper = hyper(0.9, at_least=0, below=1)
     b2: Hyper = hyper(0.25, at_least=0, below=1)
     eps: Hyper = hyper(1e-6, at_least=0)
     eps_root: Hyper = hyper(0.0, at_least=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    _has_usual_slots: ClassVar[bool] = False
+    traits = ("squares", "own_slots")
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu") | zeros(jnp.sum(param, leaf.axes.layer), real=("nu",))
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> NovoGradState:
+        return {"mu": jnp.zeros_like(param), "nu": jnp.zeros_like(param.real.sum(leaf.axes.layer))}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: NovoGradState, leaf: Leaf
+    ) -> tuple[Tensor, NovoGradState]:
         decay = jnp.where(leaf.count == 1, 0, self.b2)
         nu = average(state["nu"], jnp.sum(abs2(grad), leaf.axes.layer), decay)
         root = jnp.expand_dims(safe_sqrt(nu + self.eps_root), leaf.axes.layer)
-        direction = with_decay(grad / (root + self.eps), param, self.weight_decay, leaf)
+        direction = with_decay(grad / (root + self.eps), param, self.weight_decay, leaf.decays)
         mu = self.b1 * state["mu"] + direction
         return param - self.learning_rate * mu, {"mu": mu, "nu": nu}
 
-    def _slot_axes(self, slot: str, name: str) -> tuple[int, ...] | None:
-        return self._layout.trainable[name].axes.stack if slot == "nu" else None
+    def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int, ...] | None:
+        return leaf.axes.stack if slot == "nu" else None
 
 
 def _trust_ratio(

@@ -1,10 +1,14 @@
 """What the rules that treat a weight as a linear map have in common."""
 
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from .._engine import Axes, Role, Selector, Context, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import average, some, Named, Scalar, Tensor
 import abc
 import dataclasses
+import itertools
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,12 +16,6 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Inexact
 
-from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper, size_option
-from .._core.leaf import Axes, Leaf, Role
-from .._core.moments import average
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
 
 Matrices: TypeAlias = Inexact[Array, "batch rows cols"]
 Squares: TypeAlias = Inexact[Array, "batch size size"]
@@ -39,27 +37,30 @@ def one_by_one(factorise: Callable[..., Any]) -> Callable[..., Any]:
     return jax.vmap(sequential_vmap(factorise))
 
 
-class AbstractMatrixRule(AbstractRule):
+State = TypeVar("State")
+
+
+class AbstractMatrixRule(AbstractRule[State]):
     """A rule for parameters that hold `(out, in)` matrices, and for no others."""
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
-    outputs_last: bool = eqx.field(static=True, default=False)
+    no_decay: Selector = selector()
+    outputs_last: bool = option(False)
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
     _usual_rate: ClassVar[str] = "0.02"
 
     @abc.abstractmethod
-    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots: ...
+    def _init_matrices(self, param: Tensor, axes: Axes) -> State: ...
 
     @abc.abstractmethod
     def _step_matrices(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]: ...
+        self, grad: Tensor, param: Tensor, state: State, leaf: Leaf
+    ) -> tuple[Tensor, State]: ...
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> State:
         if leaf.role in (Role.BIAS, Role.NORM) or not leaf.axes.inputs:
             name = type(self).__name__
             raise TypeError(
@@ -71,21 +72,33 @@ class AbstractMatrixRule(AbstractRule):
         return self._init_matrices(param, self._axes(leaf.role, leaf.axes))
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: State, leaf: Leaf
+    ) -> tuple[Tensor, State]:
         if param.size == 0:
             return param, state
         leaf = dataclasses.replace(leaf, axes=self._axes(leaf.role, leaf.axes))
         return self._step_matrices(grad, param, state, leaf)
 
+    def start(self, params: Named, ctx: Context) -> Self:
+        facts = (ctx.parameters[name] for name in params)
+        is_read = [x.role is Role.OTHER and not x.axes.splits and len(x.shape) > 2 for x in facts]
+        if self.outputs_last and any(is_read):
+            warnings.warn(
+                f"{some(itertools.compress(params, is_read))} could be a stack of layers or a "
+                "convolution, and outputs_last=True reads it as one convolution. Say which with "
+                "init(model, axes={name: 'stack in out'}), or 'in in in out'.",
+                stacklevel=2,
+            )
+        return self
+
     def _axes(self, role: Role, axes: Axes) -> Axes:
-        if not (self.outputs_last and role is Role.OTHER):
+        if not (self.outputs_last and role is Role.OTHER) or axes.splits:
             return axes
         *inputs, output = range(len(axes.shape))
         return Axes(axes.shape, outputs=(output,), inputs=tuple(inputs))
 
 
-class AbstractKroneckerRule(AbstractMatrixRule):
+class AbstractKroneckerRule(AbstractMatrixRule[State]):
     """A matrix rule that averages `G G^H` in the slot `left` and `G^H G` in `right`.
 
     A side longer than `max_precond_dim` has no slots. Any other slot of a side has the
@@ -94,14 +107,14 @@ class AbstractKroneckerRule(AbstractMatrixRule):
 
     _: KW_ONLY
     precondition_frequency: Hyper = hyper(10, at_least=1, integer=True)
-    max_precond_dim: int = size_option(10000, at_least=0)
+    max_precond_dim: int = option(10000, at_least=0)
 
     # Equal shapes share one compiled refresh. Muon does without: on CPU its iteration is
     # faster on single matrices, which stay in cache and run side by side.
-    _batches_leaves: ClassVar[bool] = True
+    traits = ("batched", "squares")
     _usual_rate: ClassVar[str] = "3e-3"
 
-    def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Slots:
+    def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Any:
         """Zero statistics, and the identity in the slot that is computed from them."""
         batch, rows, cols = axes.matrix_shape
         slots = {}
@@ -115,23 +128,22 @@ class AbstractKroneckerRule(AbstractMatrixRule):
         """Whether to refresh: on the first update, and periodically from there."""
         return (leaf.count - 1) % self.precondition_frequency == 0
 
-    def _slot_axes(self, slot: str, name: str) -> tuple[int | None, ...] | None:
+    def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int | None, ...] | None:
         if not slot.startswith(("left", "right")):
             return None
-        param = self._layout.trainable[name]
-        axes = self._axes(param.role, param.axes)
+        axes = self._axes(leaf.role, leaf.axes)
         is_stacked = 0 not in axes.outputs + axes.inputs
         own = axes.outputs if slot.startswith("left") else axes.inputs
         return 0 if is_stacked else None, own[0], None
 
 
-def factors(grad: Matrices, state: Slots) -> dict[str, Matrices]:
+def factors(grad: Matrices, state: Any) -> dict[str, Matrices]:
     """For each side that has a statistic, the `F` whose `F F^H` it averages."""
     both = {"left": grad, "right": adjoint(grad)}
     return {side: factor for side, factor in both.items() if side in state}
 
 
-def statistics(grad: Matrices, state: Slots, decay: Scalar) -> Slots:
+def statistics(grad: Matrices, state: Any, decay: Scalar) -> Any:
     return {
         side: average(state[side], factor @ adjoint(factor), decay)
         for side, factor in factors(grad, state).items()

@@ -1,19 +1,18 @@
 """Momentum, orthogonalised by Newton-Schulz iteration."""
 
+from typing import Any, Literal, TypeAlias, TypedDict
+from .._engine import Axes, option, Hyper, OptionalHyper, hyper, Leaf
+from .._math import average, momentum_estimate, with_decay, abs2, divide, norm, safe_sqrt, Tensor
+from jaxtyping import Array, Float
+import dataclasses
 import math
 import numbers
 from dataclasses import KW_ONLY
-from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper, size_option
-from .._core.leaf import Axes, Leaf
-from .._core.moments import average, momentum_estimate, with_decay, zeros
-from .._core.numerics import abs2, divide, norm, safe_sqrt
-from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, Squares, adjoint
+from .matrix import PER_MATRIX, State, AbstractMatrixRule, Matrices, Squares, adjoint
 
 _Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
 
@@ -80,20 +79,28 @@ def _as_coeffs(value: Any) -> Any:
     )
 
 
-class AbstractMuon(AbstractMatrixRule):
+class MuonState(TypedDict):
+    mu: Tensor
+
+
+class NorMuonState(MuonState):
+    nu: Float[Array, "*neurons"]
+
+
+class AbstractMuon(AbstractMatrixRule[State]):
     """Muon's hyperparameters and its orthogonalised momentum."""
 
     _: KW_ONLY
     beta: Hyper = hyper(0.95, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
     consistent_rms: OptionalHyper = hyper(None, at_least=0)
-    nesterov: bool = eqx.field(static=True, default=True)
-    ns_steps: int = size_option(5, at_least=1)
+    nesterov: bool = option(True)
+    ns_steps: int = option(5, at_least=1)
     ns_coeffs: Literal["standard", "polar_express"] | _Quintic = eqx.field(
         static=True, default="standard", converter=_as_coeffs
     )
 
-    def _orthogonal(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Matrices, Tensor]:
+    def _orthogonal(self, grad: Tensor, state: MuonState, leaf: Leaf) -> tuple[Matrices, Tensor]:
         """The orthogonalised momentum, and the new `mu`."""
         mu = average(state["mu"], grad, self.beta)
         x = leaf.axes.to_matrices(momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov))
@@ -101,11 +108,11 @@ class AbstractMuon(AbstractMatrixRule):
         return _newton_schulz(x, _quintics(self.ns_coeffs, self.ns_steps)), mu
 
     def _moved(self, param: Tensor, direction: Matrices, leaf: Leaf) -> Tensor:
-        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf)
+        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction
 
 
-class Muon(AbstractMuon):
+class Muon(AbstractMuon[MuonState]):
     r"""Momentum with its singular values pushed toward 1, for hidden weight matrices.
 
     $$M \leftarrow \beta M + (1 - \beta) G, \qquad
@@ -144,12 +151,12 @@ class Muon(AbstractMuon):
         ```
     """
 
-    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
-        return zeros(param, "mu")
+    def _init_matrices(self, param: Tensor, axes: Axes) -> MuonState:
+        return {"mu": jnp.zeros_like(param)}
 
     def _step_matrices(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: MuonState, leaf: Leaf
+    ) -> tuple[Tensor, MuonState]:
         orthogonal, mu = self._orthogonal(grad, state, leaf)
         _, rows, cols = orthogonal.shape
         if self.consistent_rms is None:
@@ -159,7 +166,7 @@ class Muon(AbstractMuon):
         return self._moved(param, scale * orthogonal, leaf), {"mu": mu}
 
 
-class NorMuon(AbstractMuon):
+class NorMuon(AbstractMuon[NorMuonState]):
     r"""Muon with each neuron's update divided by its running root mean square.
 
     With $O$ the orthogonalised momentum of `Muon`, whose arguments it shares:
@@ -188,21 +195,23 @@ class NorMuon(AbstractMuon):
     _: KW_ONLY
     b2: Hyper = hyper(0.95, at_least=0, below=1)
 
-    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
-        per_neuron = [1 if axis in axes.inputs else n for axis, n in enumerate(param.shape)]
-        return zeros(param, "mu") | {"nu": jnp.zeros(per_neuron, param.real.dtype)}
+    def _init_matrices(self, param: Tensor, axes: Axes) -> NorMuonState:
+        splits = axes.splits or (1,) * param.ndim
+        per_neuron = [splits[a] if a in axes.inputs else n for a, n in enumerate(param.shape)]
+        return {"mu": jnp.zeros_like(param), "nu": jnp.zeros(per_neuron, param.real.dtype)}
 
     def _step_matrices(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: NorMuonState, leaf: Leaf
+    ) -> tuple[Tensor, NorMuonState]:
         orthogonal, mu = self._orthogonal(grad, state, leaf)
-        batch, rows, cols = orthogonal.shape
+        _, rows, cols = orthogonal.shape
         squares = jnp.mean(abs2(orthogonal), 2, keepdims=True)
-        nu = average(state["nu"].reshape(batch, rows, 1), squares, self.b2)
+        neurons = dataclasses.replace(leaf.axes, shape=state["nu"].shape)
+        nu = average(neurons.to_matrices(state["nu"]), squares, self.b2)
         normalised = divide(orthogonal, safe_sqrt(nu) + self.eps)
         if self.consistent_rms is None:
             length = math.sqrt(max(1, rows / cols)) * norm(orthogonal, PER_MATRIX)
         else:
             length = self.consistent_rms * math.sqrt(rows * cols)
         direction = length * divide(normalised, norm(normalised, PER_MATRIX))
-        return self._moved(param, direction, leaf), {"mu": mu, "nu": nu.reshape(state["nu"].shape)}
+        return self._moved(param, direction, leaf), {"mu": mu, "nu": neurons.from_matrices(nu)}

@@ -1,26 +1,26 @@
 """Prodigy, which estimates one learning rate from all of its parameters."""
 
+from typing import Self, TypedDict
+from .._engine import Selector, Context, option, selector, tracked, Hyper, OptionalHyper, hyper, Leaf, AbstractRule, AbstractTreeRule
+from .._math import widest_real_dtype, average, debias, with_decay, abs2, divide, real_product, safe_sqrt, squarable, times, total, Magnitudes, Named, Scalar, Tensor
+import functools
 from dataclasses import KW_ONLY
-from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Count, Flag, Named, Scalar, Slots, Tensor
-from .._core.arrays import widest_real_dtype
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.leafwise import Leaves
-from .._core.moments import average, debias, with_decay, zeros
-from .._core.numerics import abs2, divide, increment, real_product, safe_sqrt, times, total
-from .._core.objective import Context
-from .._core.part import tracked
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
 
 
-class Prodigy(AbstractRule):
+class ProdigyState(TypedDict):
+    exp_avg: Tensor
+    exp_avg_sq: Magnitudes
+    grad_sum: Tensor
+    params0: Tensor
+    numerator: Scalar  # its term of r, which must leave with its part of s if it is frozen
+
+
+class Prodigy(AbstractTreeRule[ProdigyState], AbstractRule[ProdigyState]):
     r"""AdamW that finds its own rate $d$, a lower bound on the distance to a solution.
 
     Adam's moments $m$ and $v$ are taken of $d g$, and
@@ -35,7 +35,8 @@ class Prodigy(AbstractRule):
 
     Leave `learning_rate` at 1, or give it a schedule that peaks there. `metrics()`
     reports $d$ as `estim_lr`. Bias correction is always on, as in optax; the authors'
-    package calls that `use_bias_correction=True`.
+    package calls that `use_bias_correction=True`. While its steps are too small to change
+    any weight, $d$ doubles.
 
     Mishchenko and Defazio, [Prodigy: an expeditiously adaptive parameter-free
     learner](https://arxiv.org/abs/2306.06101), 2024.
@@ -65,64 +66,59 @@ class Prodigy(AbstractRule):
     estim_lr0: Hyper = hyper(1e-6, above=0, initial=True)
     estim_lr_coef: Hyper = hyper(1.0, above=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
-    safeguard_warmup: bool = eqx.field(static=True, default=False)
+    no_decay: Selector = selector()
+    safeguard_warmup: bool = option(False)
 
-    _estim_lr: Scalar = tracked(None)
+    estim_lr: Scalar = tracked(None)
 
-    exact_slots: ClassVar[tuple[str, ...]] = ("params0",)
+    exact_slots = ("params0",)
+    traits = ("solves",)
 
-    _is_modifiable: ClassVar[bool] = False
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> ProdigyState:
+        zero = jnp.zeros_like(param)
+        moments = {"exp_avg": zero, "exp_avg_sq": zero.real}
+        return {**moments, "grad_sum": zero, "params0": param, "numerator": jnp.zeros_like(self.b1)}  # pyright: ignore[reportReturnType]
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        # Each parameter keeps its own term of r, which must leave with its part of s
-        # if it is frozen later.
-        state = zeros(param, "exp_avg", "grad_sum", real=("exp_avg_sq",))
-        return state | {"params0": param} | zeros(self.b1, "numerator")
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self.evolve(estim_lr=self.estim_lr0.astype(widest_real_dtype(x.dtype for x in params.values())))
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
+        d = self.estim_lr
+        grads = {name: times(d, squarable(grad)) for name, grad in grads.items()}
+        rule = self.evolve(learning_rate=self.learning_rate * d)
+
+        sums, rule = ctx.map(rule, Prodigy._measure, grads, params)
+        numerator = total(ctx.slot(rule, "numerator").values())
+        length = total(jnp.abs(s).sum() for s in sums.values())
+        d = jnp.maximum(d, self.estim_lr_coef * divide(numerator, length))
+
+        # While steps are too small to change any weight, r stays 0 and could never raise d.
+        ceiling = 1e-3 * functools.reduce(jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0)
+        is_stuck = (self.count > 0) & (numerator == 0) & (length > 0) & (d < ceiling)
+        d = jnp.where(is_stuck & (self.learning_rate > 0), 2 * d, d)
+
+        params, rule = ctx.map(rule.evolve(eps=self.eps * d), Prodigy.step_leaf, grads, params)
+        return params, rule.evolve(estim_lr=d)
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        """Adam's part. `_apply` has multiplied the gradient, the rate and `eps` by d."""
+        self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
+    ) -> tuple[Tensor, ProdigyState]:
+        """Adam's part. `apply` has multiplied the gradient, the rate and `eps` by d."""
         m = average(state["exp_avg"], grad, self.b1)
         v = average(state["exp_avg_sq"], abs2(grad), self.b2)
-        direction = with_decay(m / (safe_sqrt(v) + self.eps), param, self.weight_decay, leaf)
-        return param - self._rate(leaf) * direction, state | {"exp_avg": m, "exp_avg_sq": v}
+        direction = with_decay(m / (safe_sqrt(v) + self.eps), param, self.weight_decay, leaf.decays)
+        return param - self._rate(leaf) * direction, {**state, "exp_avg": m, "exp_avg_sq": v}
 
-    def _measure_leaf(
-        self, grad: Tensor, param: Tensor, d: Scalar, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+    def _measure(
+        self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
+    ) -> tuple[Tensor, ProdigyState]:
         """The new s, and a state with the new r and s. Both are over `estim_lr0`, for range."""
         b3 = safe_sqrt(self.b2) if self.b3 is None else self.b3
         rate, grad = self._rate(leaf), grad / self.estim_lr0
         r = b3 * state["numerator"] + rate * jnp.sum(real_product(grad, state["params0"] - param))
-        s = b3 * state["grad_sum"] + times(d if self.safeguard_warmup else rate, grad)
-        return s, state | {"numerator": r, "grad_sum": s}
+        s = b3 * state["grad_sum"] + times(self.estim_lr if self.safeguard_warmup else rate, grad)
+        return s, {**state, "numerator": r, "grad_sum": s}
 
     def _rate(self, leaf: Leaf) -> Scalar:
         correction = debias(self.b1, leaf.count) / jnp.sqrt(debias(self.b2, leaf.count))
         return self.learning_rate * correction
-
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        count, d, rule = increment(self.count), self._estim_lr, self._now(context)
-        grads = {name: times(d, grad) for name, grad in grads.items()}
-        rule = rule._with(learning_rate=times(rule.learning_rate, d))
-
-        sums, measured = Leaves(rule, count).update(
-            Prodigy._measure_leaf, grads, params, dict.fromkeys(params, d)
-        )
-        measured = {slot: measured[slot] for slot in measured.keys() & {"numerator", "grad_sum"}}
-        numerator = total(r.sum() for r in measured.get("numerator", {}).values())
-        estimate = divide(numerator, total(jnp.abs(s).sum() for s in sums.values()))
-        d = jnp.maximum(d, times(rule.estim_lr_coef, estimate).astype(d.dtype))
-
-        leaves = Leaves(rule._with(eps=times(rule.eps, d)), count)
-        params, state = leaves.update(Prodigy.step_leaf, grads, params)
-        return params, self._with(state=state | measured, _count=count, _estim_lr=d), True
-
-    def _start(self, params: Named) -> Self:
-        dtype = widest_real_dtype(param.dtype for param in params.values())
-        return self._with(_estim_lr=jnp.array(self._at(self.count).estim_lr0, dtype))
-
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return super()._own_metrics(count) | {"estim_lr": self._estim_lr}

@@ -1,20 +1,22 @@
 """Rules that divide the gradient by its running root mean square."""
 
+from typing import NotRequired, TypedDict
+from .._engine import Selector, option, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import average, debias, heavy_ball, with_decay, abs2, safe_sqrt, Magnitudes, Tensor
 from dataclasses import KW_ONLY
 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import average, debias, heavy_ball, with_decay, zeros
-from .._core.numerics import abs2, safe_sqrt
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
 
 
-class RMSProp(AbstractRule):
+class RMSPropState(TypedDict):
+    nu: Magnitudes
+    mu: NotRequired[Tensor]
+    trace: NotRequired[Tensor]
+
+
+class RMSProp(AbstractRule[RMSPropState]):
     r"""The gradient over a running root mean square of itself.
 
     $$v \leftarrow \rho v + (1 - \rho) |g|^2, \qquad
@@ -29,7 +31,8 @@ class RMSProp(AbstractRule):
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
         centered: Take the squared running mean of $g$ from $v$, which leaves a variance.
             `Storage` does not compress either, since their difference can be tiny.
-        momentum: Classical momentum on the step, with the rate already in it.
+        momentum: Classical momentum on the step, with the rate already in it, as in optax.
+            PyTorch applies the rate afterwards, so the two differ while the rate changes.
         bias_correction: Divide the averages by $1 - \rho^t$, as Adam does.
 
     Example:
@@ -39,37 +42,41 @@ class RMSProp(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     decay: Hyper = hyper(0.9, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
     initial_scale: Hyper = hyper(0.0, at_least=0, initial=True)
-    eps_in_sqrt: bool = eqx.field(static=True, default=True)
-    centered: bool = eqx.field(static=True, default=False)
+    eps_in_sqrt: bool = option(True)
+    centered: bool = option(False)
     momentum: OptionalHyper = hyper(None, at_least=0, below=1)
-    nesterov: bool = eqx.field(static=True, default=False)
-    bias_correction: bool = eqx.field(static=True, default=False)
+    nesterov: bool = option(False)
+    bias_correction: bool = option(False)
 
-    def _check_together(self) -> None:
+    elementwise = True
+    traits = ("squares",)
+
+    def __check_init__(self) -> None:
         if self.nesterov and self.momentum is None:
             raise ValueError("RMSProp's nesterov=True needs a momentum.")
 
-    def _is_compressible(self, slot: str) -> bool:
-        return slot == "trace" or not self.centered
+    @property
+    def exact_slots(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("mu", "nu") if self.centered else ()
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        state = {"nu": jnp.full_like(param.real, self.initial_scale)}
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> RMSPropState:
+        state: RMSPropState = {"nu": jnp.full_like(param.real, self.initial_scale)}
         if self.centered:
-            state |= zeros(param, "mu")
+            state["mu"] = jnp.zeros_like(param)
         if self.momentum is not None:
-            state |= zeros(param, "trace")
+            state["trace"] = jnp.zeros_like(param)
         return state
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: RMSPropState, leaf: Leaf
+    ) -> tuple[Tensor, RMSPropState]:
         correction = debias(self.decay, leaf.count) if self.bias_correction else 1
-        state = state | {"nu": average(state["nu"], abs2(grad), self.decay)}
+        state["nu"] = average(state["nu"], abs2(grad), self.decay)
         square = correction * state["nu"]
         if self.centered:
             state["mu"] = average(state["mu"], grad, self.decay)
@@ -82,7 +89,12 @@ class RMSProp(AbstractRule):
         return param - step, state
 
 
-class Adadelta(AbstractRule):
+class AdadeltaState(TypedDict):
+    e_g: Magnitudes
+    e_x: Magnitudes
+
+
+class Adadelta(AbstractRule[AdadeltaState]):
     r"""RMSProp, with the root mean square of earlier steps in place of a rate.
 
     $$v \leftarrow \rho v + (1 - \rho) |g|^2, \qquad
@@ -109,15 +121,18 @@ class Adadelta(AbstractRule):
     rho: Hyper = hyper(0.9, at_least=0, below=1)
     eps: Hyper = hyper(1e-6, above=0)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, real=("e_g", "e_x"))
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> AdadeltaState:
+        return {"e_g": jnp.zeros_like(param.real), "e_x": jnp.zeros_like(param.real)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
-        grad = with_decay(grad, param, self.weight_decay, leaf)
+        self, grad: Tensor, param: Tensor, state: AdadeltaState, leaf: Leaf
+    ) -> tuple[Tensor, AdadeltaState]:
+        grad = with_decay(grad, param, self.weight_decay, leaf.decays)
         e_g = average(state["e_g"], abs2(grad), self.rho)
         delta = jnp.sqrt(state["e_x"] + self.eps) / jnp.sqrt(e_g + self.eps) * grad
         e_x = average(state["e_x"], abs2(delta), self.rho)

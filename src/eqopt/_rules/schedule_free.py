@@ -1,65 +1,65 @@
 """Rules that average their iterates instead of decaying their rate."""
 
+from typing import NotRequired, TypedDict
+from .._engine import Selector, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import adam_divisor, average, with_decay, abs2, divide, increment, Count, Magnitudes, Scalar, Tensor
 import abc
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Count, Scalar, Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import adam_divisor, average, with_decay, zeros
-from .._core.numerics import (
-    abs2,
-    divide,
-    increment,
-)
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
 
 
-class AbstractScheduleFree(AbstractRule):
+class ScheduleFreeState(TypedDict):
+    z: Tensor
+    b1: Scalar
+    max_lr: Scalar
+    weight_sum: Scalar
+    nu: NotRequired[Magnitudes]
+
+
+class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
     """The three sequences of a schedule-free method, around any direction.
 
     The model holds y and the state z, from which the average x follows.
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     warmup_steps: OptionalHyper = hyper(None, at_least=0, integer=True)
     b1: Hyper = hyper(0.9, above=0, at_most=1)
     weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
     weight_lr_power: Hyper = hyper(2.0, at_least=0)
 
-    exact_slots: ClassVar[tuple[str, ...]] = ("z",)
+    exact_slots = ("z",)
 
     @abc.abstractmethod
-    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
         """The step of z before rate and decay, and the slots that it needs."""
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> ScheduleFreeState:
+        zero = jnp.zeros_like(self.b1)
         # x follows from the b1 that made y, which a schedule or replace may since have changed.
-        return {"z": param, "b1": self.b1} | zeros(self.b1, "max_lr", "weight_sum")
+        return {"z": param, "b1": self.b1, "max_lr": zero, "weight_sum": zero}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: ScheduleFreeState, leaf: Leaf
+    ) -> tuple[Tensor, ScheduleFreeState]:
         rate = self._warmed_up(self.learning_rate, leaf.count)
         max_lr = jnp.maximum(state["max_lr"], rate)
         weight = max_lr**self.weight_lr_power
         weight_sum = state["weight_sum"] + weight
 
-        direction, moments = self._direction(grad, state, leaf)
-        z = state["z"] - rate * with_decay(direction, param, self.weight_decay, leaf)
+        direction, state = self._direction(grad, state, leaf)
+        z = state["z"] - rate * with_decay(direction, param, self.weight_decay, leaf.decays)
         x = self.eval_leaf(param, state, leaf)
         x += divide(weight, weight_sum) * (z - x)
         y = x + (1 - self.b1) * (z - x)
-        return y, moments | {"z": z, "b1": self.b1, "max_lr": max_lr, "weight_sum": weight_sum}
+        return y, {**state, "z": z, "b1": self.b1, "max_lr": max_lr, "weight_sum": weight_sum}
 
-    def eval_leaf(self, param: Tensor, state: Slots, leaf: Leaf) -> Tensor:
+    def eval_leaf(self, param: Tensor, state: ScheduleFreeState, leaf: Leaf) -> Tensor:
         return param + (1 / state["b1"] - 1) * (param - state["z"])
 
     def _warmed_up(self, rate: Scalar, count: Count) -> Scalar:
@@ -68,9 +68,9 @@ class AbstractScheduleFree(AbstractRule):
         share = divide(count.astype(rate.dtype), self.warmup_steps.astype(rate.dtype), otherwise=1)
         return rate * jnp.minimum(share, 1)
 
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        rule = self._at(count)
-        return {"learning_rate": rule._warmed_up(rule.learning_rate, increment(count))}
+    def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
+        rate = self._warmed_up(self.learning_rate, increment(self.count))
+        return metrics | {"learning_rate": rate}
 
 
 class ScheduleFreeSGD(AbstractScheduleFree):
@@ -102,11 +102,11 @@ class ScheduleFreeSGD(AbstractScheduleFree):
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
 
-    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
-        return grad, {}
+    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
+        return grad, state
 
 
-class ScheduleFreeAdamW(AbstractScheduleFree):
+class ScheduleFreeAdamW(AbstractScheduleFree, AbstractRule[ScheduleFreeState]):
     r"""AdamW that needs no decay of its rate, and so no end fixed in advance.
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2, \qquad z \leftarrow z - \eta_t \left(
@@ -130,9 +130,11 @@ class ScheduleFreeAdamW(AbstractScheduleFree):
     b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return super().init_leaf(param, leaf) | zeros(param, real=("nu",))
+    traits = ("squares",)
 
-    def _direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> ScheduleFreeState:
+        return {**super().init_leaf(param, leaf), "nu": jnp.zeros_like(param.real)}
+
+    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
         nu = average(state["nu"], abs2(grad), self.b2)
-        return grad / adam_divisor(nu, self.b2, leaf.count, self.eps), {"nu": nu}
+        return grad / adam_divisor(nu, self.b2, leaf.count, self.eps), {**state, "nu": nu}

@@ -1,17 +1,20 @@
 """Gradient descent, with or without momentum."""
 
+from typing import NotRequired, TypedDict
+from .._engine import option, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import heavy_ball, Tensor
+import jax.numpy as jnp
 from dataclasses import KW_ONLY
 
 import equinox as eqx
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import heavy_ball, zeros
-from .._core.rule import AbstractRule
 
 
-class SGD(AbstractRule):
+class SGDState(TypedDict):
+    trace: NotRequired[Tensor]
+
+
+class SGD(AbstractRule[SGDState]):
     r"""Stochastic gradient descent.
 
     $$m \leftarrow \mu m + g, \qquad \theta \leftarrow \theta - \eta m$$
@@ -28,21 +31,23 @@ class SGD(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     momentum: OptionalHyper = hyper(None, at_least=0, below=1)
-    nesterov: bool = eqx.field(static=True, default=False)
+    nesterov: bool = option(False)
 
-    def _check_together(self) -> None:
+    elementwise = True
+
+    def __check_init__(self) -> None:
         if self.nesterov and self.momentum is None:
             raise ValueError("SGD's nesterov=True needs a momentum.")
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return {} if self.momentum is None else zeros(param, "trace")
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> SGDState:
+        return {} if self.momentum is None else {"trace": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: SGDState, leaf: Leaf
+    ) -> tuple[Tensor, SGDState]:
         if self.momentum is None:
             return param - self.learning_rate * grad, {}
         direction, trace = heavy_ball(state["trace"], grad, self.momentum, self.nesterov)

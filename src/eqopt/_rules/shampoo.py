@@ -1,18 +1,16 @@
 """Preconditioning by inverse roots of the gradient's row and column statistics."""
 
+from typing import Any, Literal, NotRequired, TypedDict
+from .._engine import Axes, option, Hyper, hyper, Leaf
+from .._math import adam_direction, average, debias, with_decay, zero_moments, divide, norm, Magnitudes, Scalar, Slots, Tensor
+from jaxtyping import Array, Inexact
 from dataclasses import KW_ONLY
-from typing import ClassVar, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._core.annotations import Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Axes, Leaf
-from .._core.moments import adam_direction, average, debias, with_decay, zeros
-from .._core.numerics import divide, norm
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
@@ -34,7 +32,16 @@ def _power(statistic: Square, exponent: Scalar, relative_floor: Scalar) -> Squar
     return (vectors * powers[None]) @ adjoint(vectors)
 
 
-class Shampoo(AbstractKroneckerRule):
+class ShampooState(TypedDict):
+    mu: Tensor
+    nu: NotRequired[Magnitudes]
+    left: NotRequired[Inexact[Array, "batch rows rows"]]
+    left_root: NotRequired[Inexact[Array, "batch rows rows"]]
+    right: NotRequired[Inexact[Array, "batch cols cols"]]
+    right_root: NotRequired[Inexact[Array, "batch cols cols"]]
+
+
+class Shampoo(AbstractKroneckerRule[ShampooState]):
     r"""Momentum, whitened on both sides, at the step length of another method.
 
     $$L \leftarrow \beta_2 L + (1 - \beta_2) G G^H, \qquad
@@ -80,18 +87,18 @@ class Shampoo(AbstractKroneckerRule):
     b2: Hyper = hyper(0.999, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
     matrix_eps: Hyper = hyper(1e-6, above=0, at_most=1)
-    graft: Literal["adam", "sgd"] | None = eqx.field(static=True, default="adam")
+    graft: Literal["adam", "sgd"] | None = option("adam")
 
-    exact_slots: ClassVar[tuple[str, ...]] = ("left", "right", "left_root", "right_root")
+    exact_slots = ("left", "right", "left_root", "right_root")
 
-    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
-        moments = zeros(param, "mu", real=("nu",) if self.graft == "adam" else ())
-        return moments | self._init_sides(param, axes, "root")
+    def _init_matrices(self, param: Tensor, axes: Axes) -> ShampooState:
+        moments = zero_moments(param) if self.graft == "adam" else {"mu": jnp.zeros_like(param)}
+        return self._init_sides(param, axes, "root") | moments
 
     @jax.default_matmul_precision("highest")
     def _step_matrices(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: ShampooState, leaf: Leaf
+    ) -> tuple[Tensor, ShampooState]:
         direction, moments = self._graft_direction(grad, state, leaf)
         state = state | moments
         if sides := statistics(leaf.axes.to_matrices(grad), state, self.b2):
@@ -106,10 +113,10 @@ class Shampoo(AbstractKroneckerRule):
                 length = norm(leaf.axes.to_matrices(direction), PER_MATRIX)
                 whitened = length * divide(whitened, norm(whitened, PER_MATRIX))
             direction = leaf.axes.from_matrices(whitened)
-        direction = with_decay(direction, param, self.weight_decay, leaf)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, state
 
-    def _graft_direction(self, grad: Tensor, state: Slots, leaf: Leaf) -> tuple[Tensor, Slots]:
+    def _graft_direction(self, grad: Tensor, state: Any, leaf: Leaf) -> tuple[Tensor, Any]:
         if self.graft == "adam":
             return adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps)
         mu = average(state["mu"], grad, self.b1)

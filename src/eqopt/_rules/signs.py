@@ -1,23 +1,20 @@
 """Rules that step by a sign, whatever the size of the gradient."""
 
+from typing import TypedDict
+from .._engine import Selector, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import average, with_decay, divide, real_product, sign, Magnitudes, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.annotations import Slots, Tensor
-from .._core.arrays import is_traced
-from .._core.hyper import Hyper, hyper, show
-from .._core.leaf import Leaf
-from .._core.moments import average, with_decay, zeros
-from .._core.numerics import divide, real_product
-from .._core.rule import AbstractRule
-from .._core.selectors import Selector, selector
-from .elementwise import sign
 
 
-class Lion(AbstractRule):
+class LionState(TypedDict):
+    mu: Tensor
+
+
+class Lion(AbstractRule[LionState]):
     r"""The sign of a momentum, with half of Adam's state.
 
     $$\theta \leftarrow \theta - \eta \left(
@@ -38,27 +35,33 @@ class Lion(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     b1: Hyper = hyper(0.9, at_least=0, below=1)
     b2: Hyper = hyper(0.99, at_least=0, below=1)
     weight_decay: Hyper = hyper(1e-3, at_least=0)
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    decoupled_decay: ClassVar[bool] = True
+    decoupled_decay = True
+    elementwise = True
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu")
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> LionState:
+        return {"mu": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: LionState, leaf: Leaf
+    ) -> tuple[Tensor, LionState]:
         direction = sign(average(state["mu"], grad, self.b1))
-        direction = with_decay(direction, param, self.weight_decay, leaf)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, {"mu": average(state["mu"], grad, self.b2)}
 
 
-class Rprop(AbstractRule):
+class RpropState(TypedDict):
+    step_scale: Magnitudes
+    prev_sign: Tensor
+
+
+class Rprop(AbstractRule[RpropState]):
     r"""A step size for each element, which grows while its gradient keeps its sign.
 
     $$s \leftarrow \begin{cases}
@@ -82,29 +85,23 @@ class Rprop(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     eta_minus: Hyper = hyper(0.5, above=0, at_most=1)
     eta_plus: Hyper = hyper(1.2, at_least=1)
-    min_step_size: Hyper = hyper(1e-6, at_least=0)
+    min_step_size: Hyper = hyper(1e-6, at_least=0, at_most="max_step_size")
     max_step_size: Hyper = hyper(50.0, above=0)
 
     # Neighbors differ by many orders of magnitude.
-    exact_slots: ClassVar[tuple[str, ...]] = ("step_scale",)
+    exact_slots = ("step_scale",)
+    elementwise = True
 
-    def _check_together(self) -> None:
-        low, high = bounds = self.min_step_size, self.max_step_size
-        if not any(map(callable, bounds)) and not is_traced(bounds) and np.any(np.greater(*bounds)):
-            raise ValueError(
-                f"Rprop's min_step_size, {show(low)}, is above its max_step_size, {show(high)}."
-            )
-
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return {"step_scale": jnp.ones_like(param.real)} | zeros(param, "prev_sign")
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> RpropState:
+        return {"step_scale": jnp.ones_like(param.real), "prev_sign": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: RpropState, leaf: Leaf
+    ) -> tuple[Tensor, RpropState]:
         rate, old = self.learning_rate, state["step_scale"]
         agreement = real_product(sign(grad), state["prev_sign"])
         factor = jnp.where(

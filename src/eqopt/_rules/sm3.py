@@ -1,20 +1,20 @@
 """SM3, which bounds Adagrad's accumulator by one vector per axis."""
 
+from typing import TypeAlias
+from .._engine import Axes, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
+from .._math import average, abs2, over_root, Tensor
+from jaxtyping import Array, Inexact
 import functools
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Axes, Leaf
-from .._core.moments import average, zeros
-from .._core.numerics import abs2
-from .._core.rule import AbstractRule
-from .elementwise import over_root
 
 
-class SM3(AbstractRule):
+SM3State: TypeAlias = dict[str, Inexact[Array, "..."]]  # the slots depend on the rank
+
+
+class SM3(AbstractRule[SM3State]):
     r"""Adagrad with one accumulator vector per axis, for any rank. For a matrix:
 
     $$a_{ij} = \min(r_i, c_j) + |g_{ij}|^2, \qquad
@@ -38,19 +38,21 @@ class SM3(AbstractRule):
         ```
     """
 
-    learning_rate: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
     momentum: OptionalHyper = hyper(0.9, at_least=0, below=1, optional=True)
     eps: Hyper = hyper(1e-8, at_least=0)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> SM3State:
         covers = _covers(leaf.axes).items()
         state = {slot: jnp.zeros_like(param.real.sum(axes)) for slot, axes in covers}
-        return state if self.momentum is None else state | zeros(param, "nu")
+        return state if self.momentum is None else state | {"nu": jnp.zeros_like(param)}
 
     def step_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: SM3State, leaf: Leaf
+    ) -> tuple[Tensor, SM3State]:
         covers = _covers(leaf.axes).items()
         bounds = (jnp.expand_dims(state[slot], axes) for slot, axes in covers)
         squares = functools.reduce(jnp.minimum, bounds) + abs2(grad)
@@ -60,8 +62,8 @@ class SM3(AbstractRule):
             direction = state["nu"] = average(state["nu"], direction, self.momentum)
         return param - self.learning_rate * direction, state
 
-    def _slot_axes(self, slot: str, name: str) -> tuple[int, ...]:
-        axes = self._layout.trainable[name].axes
+    def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int, ...]:
+        axes = leaf.axes
         covered = _covers(axes).get(slot, ())
         return tuple(axis for axis in range(len(axes.shape)) if axis not in covered)
 

@@ -1,18 +1,15 @@
 """Adam in the eigenbasis of Shampoo's statistics."""
 
+from typing import NotRequired, TypedDict
+from .._engine import Axes, Hyper, OptionalHyper, hyper, Leaf
+from .._math import adam_divisor, average, debias, with_decay, zero_moments, abs2, divide, real_product, Magnitudes, Slots, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Axes, Leaf
-from .._core.moments import adam_divisor, average, debias, with_decay, zeros
-from .._core.numerics import abs2, divide, real_product
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
@@ -72,7 +69,16 @@ def _epsilon(x: Array) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
-class SOAP(AbstractKroneckerRule):
+class SOAPState(TypedDict):
+    mu: Tensor
+    nu: Magnitudes
+    left: NotRequired[Inexact[Array, "batch rows rows"]]
+    left_basis: NotRequired[Inexact[Array, "batch rows rows"]]
+    right: NotRequired[Inexact[Array, "batch cols cols"]]
+    right_basis: NotRequired[Inexact[Array, "batch cols cols"]]
+
+
+class SOAP(AbstractKroneckerRule[SOAPState]):
     r"""Adam, run in the eigenbasis of Shampoo's preconditioner.
 
     $$M \leftarrow \beta_1 M + (1 - \beta_1) G, \qquad
@@ -115,20 +121,20 @@ class SOAP(AbstractKroneckerRule):
     shampoo_beta: OptionalHyper = hyper(None, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
 
-    exact_slots: ClassVar[tuple[str, ...]] = ("left", "right", "left_basis", "right_basis")
+    exact_slots = ("left", "right", "left_basis", "right_basis")
 
-    def _init_matrices(self, param: Tensor, axes: Axes) -> Slots:
-        return zeros(param, "mu", real=("nu",)) | self._init_sides(param, axes, "basis")
+    def _init_matrices(self, param: Tensor, axes: Axes) -> SOAPState:
+        return self._init_sides(param, axes, "basis") | zero_moments(param)
 
     @jax.default_matmul_precision("highest")
     def _step_matrices(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: SOAPState, leaf: Leaf
+    ) -> tuple[Tensor, SOAPState]:
         grad, mu, nu = map(leaf.axes.to_matrices, (grad, state["mu"], state["nu"]))
         is_first = leaf.count == 1
         count = jnp.maximum(leaf.count - 1, 1)
         direction, mu, nu = self._adam(jnp.where(is_first, 0, grad), mu, nu, state, count)
-        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf)
+        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays)
         param = jnp.where(is_first, param, param - self.learning_rate * direction)
 
         decay = self.b2 if self.shampoo_beta is None else self.shampoo_beta
@@ -142,7 +148,7 @@ class SOAP(AbstractKroneckerRule):
         return param, state | bases | moments
 
     def _adam(
-        self, grad: Matrices, mu: Matrices, nu: Matrices, state: Slots, count: Array
+        self, grad: Matrices, mu: Matrices, nu: Matrices, state: SOAPState, count: Array
     ) -> tuple[Matrices, Matrices, Matrices]:
         """The step before the learning rate, and the new moments. Only `nu` is held rotated."""
         left, right = state.get("left_basis"), state.get("right_basis")

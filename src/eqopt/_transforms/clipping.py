@@ -1,17 +1,13 @@
 """Transforms that bound gradients."""
 
+from typing import Self
+from .._engine import Context, tracked, Hyper, hyper, required_hyper, Leaf, AbstractTransform, AbstractTreeTransform
+from .._math import clip, norm, with_global_norm_at_most, Named, Scalar, Slots, Tensor
 import math
-from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Count, Named, Scalar, Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.numerics import clip, norm, with_global_norm_at_most
-from .._core.part import tracked
-from .._core.transform import AbstractTransform, AbstractTreeTransform
 
 
 class ClipByGlobalNorm(AbstractTreeTransform):
@@ -31,15 +27,12 @@ class ClipByGlobalNorm(AbstractTreeTransform):
         ```
     """
 
-    max_norm: Hyper = hyper(at_least=0, at_most=math.inf)
-    _grad_norm: Scalar = tracked(0.0)
+    max_norm: Hyper = required_hyper(at_least=0, at_most=math.inf)
+    grad_norm: Scalar = tracked(0.0)
 
-    def _transform(self, grads: Named, params: Named | None, step: Count) -> tuple[Named, Self]:
-        grads, grad_norm = with_global_norm_at_most(grads, self._at(step).max_norm)
-        return grads, self._with(_grad_norm=grad_norm.astype(self._grad_norm.dtype))
-
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return {"grad_norm": self._grad_norm}
+    def apply(self, grads: Named, params: Named | None, ctx: Context) -> tuple[Named, Self]:
+        grads, grad_norm = with_global_norm_at_most(grads, self.max_norm)
+        return grads, self.evolve(grad_norm=grad_norm)
 
 
 class ClipByValue(AbstractTransform):
@@ -51,7 +44,9 @@ class ClipByValue(AbstractTransform):
         ```
     """
 
-    max_delta: Hyper = hyper(at_least=0, at_most=math.inf)
+    max_delta: Hyper = required_hyper(at_least=0, at_most=math.inf)
+
+    elementwise = True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
@@ -77,10 +72,10 @@ class AdaptiveClip(AbstractTransform):
         ```
     """
 
-    clipping: Hyper = hyper(at_least=0)
+    clipping: Hyper = required_hyper(at_least=0)
     eps: Hyper = hyper(1e-3, at_least=0)
 
-    needs_params: ClassVar[bool] = True
+    needs_params = True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

@@ -1,11 +1,9 @@
 """Transforms that treat each element by itself and remember nothing."""
 
+from .._engine import Hyper, required_hyper, Leaf, AbstractTransform
+from .._math import Slots, Tensor
 import jax.numpy as jnp
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.transform import AbstractTransform
 
 
 class Scale(AbstractTransform):
@@ -21,7 +19,9 @@ class Scale(AbstractTransform):
         ```
     """
 
-    step_size: Hyper = hyper(at_least=0)
+    step_size: Hyper = required_hyper(at_least=0)
+
+    elementwise = True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
@@ -37,6 +37,8 @@ class ZeroNans(AbstractTransform):
         opt = eqopt.Chain(eqopt.ZeroNans(), eqopt.Adam(1e-3)).init(model)
         ```
     """
+
+    elementwise = True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

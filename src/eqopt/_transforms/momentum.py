@@ -1,17 +1,20 @@
 """Transforms that keep running sums or averages of the gradient."""
 
+from typing import TypedDict
+from .._engine import option, Hyper, hyper, required_hyper, Leaf, AbstractTransform
+from .._math import adam_direction, average, debias, heavy_ball, zero_moments, Moments, Tensor
+import jax.numpy as jnp
 from dataclasses import KW_ONLY
 
 import equinox as eqx
 
-from .._core.annotations import Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import adam_direction, average, debias, heavy_ball, zeros
-from .._core.transform import AbstractTransform
 
 
-class Ema(AbstractTransform):
+class EmaState(TypedDict):
+    ema: Tensor
+
+
+class Ema(AbstractTransform[EmaState]):
     r"""Replace the gradient by its exponential moving average.
 
     $$m \leftarrow \beta m + (1 - \beta) g, \qquad g \leftarrow \frac{m}{1 - \beta^t}$$
@@ -26,20 +29,26 @@ class Ema(AbstractTransform):
         ```
     """
 
-    decay: Hyper = hyper(at_least=0, below=1)
-    debias: bool = eqx.field(static=True, default=True)
+    decay: Hyper = required_hyper(at_least=0, below=1)
+    debias: bool = option(True)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "ema")
+    elementwise = True
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> EmaState:
+        return {"ema": jnp.zeros_like(param)}
 
     def update_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: EmaState, leaf: Leaf
+    ) -> tuple[Tensor, EmaState]:
         ema = average(state["ema"], grad, self.decay)
         return debias(self.decay, leaf.count) * ema if self.debias else ema, {"ema": ema}
 
 
-class Trace(AbstractTransform):
+class TraceState(TypedDict):
+    trace: Tensor
+
+
+class Trace(AbstractTransform[TraceState]):
     r"""Classical momentum: a decaying sum of gradients, as in `SGD`.
 
     $$m \leftarrow g + \beta m$$
@@ -55,20 +64,22 @@ class Trace(AbstractTransform):
         ```
     """
 
-    decay: Hyper = hyper(at_least=0, below=1)
-    nesterov: bool = eqx.field(static=True, default=False)
+    decay: Hyper = required_hyper(at_least=0, below=1)
+    nesterov: bool = option(False)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "trace")
+    elementwise = True
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> TraceState:
+        return {"trace": jnp.zeros_like(param)}
 
     def update_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: TraceState, leaf: Leaf
+    ) -> tuple[Tensor, TraceState]:
         grad, trace = heavy_ball(state["trace"], grad, self.decay, self.nesterov)
         return grad, {"trace": trace}
 
 
-class ScaleByAdam(AbstractTransform):
+class ScaleByAdam(AbstractTransform[Moments]):
     r"""Replace the gradient by the direction that `Adam` would step against.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
@@ -91,14 +102,17 @@ class ScaleByAdam(AbstractTransform):
     eps: Hyper = hyper(1e-8, at_least=0)
     eps_root: Hyper = hyper(0.0, at_least=0)
     _: KW_ONLY
-    nesterov: bool = eqx.field(static=True, default=False)
+    nesterov: bool = option(False)
 
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> Slots:
-        return zeros(param, "mu", real=("nu",))
+    elementwise = True
+    traits = ("squares",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
+        return zero_moments(param)
 
     def update_leaf(
-        self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
-    ) -> tuple[Tensor, Slots]:
+        self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
+    ) -> tuple[Tensor, Moments]:
         return adam_direction(
             grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov
         )

@@ -1,18 +1,13 @@
 """Transforms that regularize: weight decay, centring and noise."""
 
+from typing import Self
+from .._engine import Role, Selector, Context, selector, Hyper, hyper, required_hyper, Leaf, AbstractTransform, AbstractTreeTransform
+from .._math import with_decay, increment, safe_sqrt, times, Named, Slots, Tensor
 from dataclasses import KW_ONLY
-from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from .._core.annotations import Count, Named, Slots, Tensor
-from .._core.hyper import Hyper, hyper
-from .._core.leaf import Leaf, Role
-from .._core.moments import with_decay
-from .._core.numerics import increment, safe_sqrt, times
-from .._core.selectors import Selector, selector
-from .._core.transform import AbstractTransform, AbstractTreeTransform
 
 
 class AddDecayedWeights(AbstractTransform):
@@ -31,16 +26,17 @@ class AddDecayedWeights(AbstractTransform):
         ```
     """
 
-    weight_decay: Hyper = hyper(at_least=0)
+    weight_decay: Hyper = required_hyper(at_least=0)
     _: KW_ONLY
-    no_decay: Selector | None = selector()
+    no_decay: Selector = selector()
 
-    needs_params: ClassVar[bool] = True
+    needs_params = True
+    elementwise = True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
     ) -> tuple[Tensor, Slots]:
-        return with_decay(grad, param, self.weight_decay, leaf), state
+        return with_decay(grad, param, self.weight_decay, leaf.decays), state
 
 
 class Centralize(AbstractTransform):
@@ -86,20 +82,19 @@ class AddNoise(AbstractTreeTransform):
         ```
     """
 
-    eta: Hyper = hyper(at_least=0)
-    gamma: Hyper = hyper(at_least=0)
+    eta: Hyper = required_hyper(at_least=0)
+    gamma: Hyper = required_hyper(at_least=0)
     seed: Hyper = hyper(0, integer=True)
 
-    def _transform(self, grads: Named, params: Named | None, step: Count) -> tuple[Named, Self]:
-        now = self._at(step)
-        # Its own count, since `step` stands still while an inner optimizer accumulates.
+    def apply(self, grads: Named, params: Named | None, ctx: Context) -> tuple[Named, Self]:
+        # Its own count, since that of schedules stands still while an inner optimizer accumulates.
         count = increment(self.count)
-        annealing = count.astype(now.gamma.dtype) ** (-now.gamma / 2)
-        deviation = times(annealing, safe_sqrt(now.eta))
+        annealing = count.astype(self.gamma.dtype) ** (-self.gamma / 2)
+        deviation = times(annealing, safe_sqrt(self.eta))
 
         # Frozen parameters get keys too, so that groups with one seed share no draw.
-        names = sorted(self._layout.params)
-        key = jax.random.fold_in(jax.random.key(now.seed), count)
+        names = sorted(ctx.parameters)
+        key = jax.random.fold_in(jax.random.key(self.seed), count)
         keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
         return {
             name: grad + times(deviation, jax.random.normal(keys[name], grad.shape, grad.dtype))
