@@ -15,18 +15,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ._core.annotations import Named, Scalar
-from ._core.arrays import dtype_of, is_complex, is_half, is_traced, widest_real_dtype
-from ._core.hyper import Hyper, Tunable, hyper
-from ._core.numerics import divide, global_norm, times, total
-from ._core.rounding import round_with
+from ._engine.fields import altered
+from ._engine.hyper import Hyper, hyper
+from ._engine.tunable import Tunable
+from ._math import Named, Scalar, divide, dtype_of, global_norm, is_complex, is_half, is_traced, times, total, widest_real_dtype
+from ._math.rounding import round_with
 
 __all__ = ["Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
 
 
 class AbstractProjection(Tunable):
     @abc.abstractmethod
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         """The projection. It must stay in the set when rounded to the model's `dtypes`."""
 
 
@@ -61,12 +61,13 @@ class Box(AbstractProjection):
             raise ValueError(f"Box needs lower <= upper, but got {self.lower} and {self.upper}.")
 
     def _canonical(self) -> Self:
-        return self._with(
+        return altered(
+            self,
             lower=_narrowed(self.lower, dtype_of(self.lower), side=-1),
             upper=_narrowed(self.upper, dtype_of(self.upper), side=1),
         )
 
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         for name, x in params.items():
             for shape in map(jnp.shape, (self.lower, self.upper)):
                 pairs = zip(reversed(shape), reversed(x.shape), strict=False)
@@ -80,7 +81,7 @@ class Box(AbstractProjection):
 class NonNegative(AbstractProjection):
     """Each element at least 0."""
 
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         return {name: _clipped(x, 0.0, math.inf, dtypes[name]) for name, x in params.items()}
 
 
@@ -89,7 +90,7 @@ class L2Ball(AbstractProjection):
 
     radius: Hyper = hyper(1.0, at_least=0)
 
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         return _shrunk_to(self.radius, global_norm(params.values()), params, dtypes)
 
 
@@ -101,7 +102,7 @@ class L1Ball(AbstractProjection):
 
     radius: Hyper = hyper(1.0, at_least=0)
 
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         sizes = {name: jnp.abs(x) for name, x in params.items()}
         is_inside = _sum(sizes) <= self.radius.astype(_sum(sizes).dtype)
         reduced = _onto_simplex(sizes, self.radius)
@@ -119,7 +120,7 @@ class Simplex(AbstractProjection):
 
     total: Hyper = hyper(1.0, above=0)
 
-    def _project(self, params: Named, dtypes: dict[str, Any]) -> Named:
+    def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         for name, x in params.items():
             if is_complex(x.dtype):
                 raise TypeError(f"Simplex takes real parameters, but {name} is {x.dtype}.")

@@ -15,17 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from ._core.arrays import dtype_of, widest_real_dtype
-from ._core.hyper import (
-    AbstractSchedule,
-    Domain,
-    Hyper,
-    HyperLike,
-    OptionalHyper,
-    domains,
-    hyper,
-    label_of,
-)
+from ._engine.fields import domains, label_of, option
+from ._engine.hyper import Domain, Hyper, HyperLike, OptionalHyper, hyper, required_hyper
+from ._engine.tunable import AbstractSchedule
+from ._math import dtype_of, widest_real_dtype
 from ._schedules import arguments, curves
 
 __all__ = [
@@ -46,10 +39,6 @@ __all__ = [
 
 _VALUE = Domain()
 _BOUNDARY = Domain(at_least=0, integer=True)
-
-
-def _steps(*, at_least: int) -> Any:
-    return hyper(at_least=at_least, integer=True)
 
 
 class _AbstractFormula(AbstractSchedule):
@@ -122,7 +111,7 @@ class Linear(_AbstractFormula):
 
     init_value: Hyper = required_hyper()
     _: KW_ONLY  # other libraries disagree on the order of these two
-    decay_steps: Hyper = _steps(at_least=0)
+    decay_steps: Hyper = required_hyper(at_least=0, integer=True)
     end_value: Hyper = required_hyper()
 
     def _value(self, step: Array) -> Array:
@@ -145,7 +134,7 @@ class PolynomialDecay(_AbstractFormula):
     """
 
     init_value: Hyper = required_hyper()
-    decay_steps: Hyper = _steps(at_least=0)
+    decay_steps: Hyper = required_hyper(at_least=0, integer=True)
     end_value: Hyper = required_hyper()
     power: Hyper = hyper(1.0, at_least=0)
 
@@ -172,7 +161,7 @@ class ExponentialDecay(_AbstractFormula):
     """
 
     init_value: Hyper = required_hyper()
-    decay_steps: Hyper = _steps(at_least=1)
+    decay_steps: Hyper = required_hyper(at_least=1, integer=True)
     decay_rate: Hyper = required_hyper(above=0)
     staircase: bool = option(False)
 
@@ -201,7 +190,7 @@ class InverseTimeDecay(_AbstractFormula):
     """
 
     init_value: Hyper = required_hyper()
-    decay_steps: Hyper = _steps(at_least=1)
+    decay_steps: Hyper = required_hyper(at_least=1, integer=True)
     decay_rate: Hyper = required_hyper(at_least=0)
     staircase: bool = option(False)
 
@@ -227,7 +216,7 @@ class CosineDecay(_AbstractFormula):
     """
 
     init_value: Hyper = required_hyper()
-    decay_steps: Hyper = _steps(at_least=0)
+    decay_steps: Hyper = required_hyper(at_least=0, integer=True)
     end_value: Hyper = hyper(0.0)
 
     def _value(self, step: Array) -> Array:
@@ -250,8 +239,8 @@ class WarmupCosine(_AbstractFormula):
     """
 
     peak_value: Hyper = required_hyper()
-    warmup_steps: Hyper = _steps(at_least=0)
-    total_steps: Hyper = _steps(at_least=1)
+    warmup_steps: Hyper = required_hyper(at_least=0, integer=True)
+    total_steps: Hyper = required_hyper(at_least=1, integer=True)
     end_value: Hyper = hyper(0.0)
 
     def _check_together(self) -> None:
@@ -283,9 +272,9 @@ class WarmupStableDecay(_AbstractFormula):
     """
 
     peak_value: Hyper = required_hyper()
-    warmup_steps: Hyper = _steps(at_least=0)
-    total_steps: Hyper = _steps(at_least=1)
-    decay_steps: Hyper = _steps(at_least=0)
+    warmup_steps: Hyper = required_hyper(at_least=0, integer=True)
+    total_steps: Hyper = required_hyper(at_least=1, integer=True)
+    decay_steps: Hyper = required_hyper(at_least=0, integer=True)
     end_value: Hyper = hyper(0.0)
 
     def _check_together(self) -> None:
@@ -323,13 +312,13 @@ class OneCycle(_AbstractFormula):
     """
 
     peak_value: Hyper = required_hyper()
-    total_steps: Hyper = _steps(at_least=1)
+    total_steps: Hyper = required_hyper(at_least=1, integer=True)
     _: KW_ONLY
     warmup_steps: OptionalHyper = hyper(None, at_least=0, integer=True)
     init_value: OptionalHyper = hyper(None)
     end_value: OptionalHyper = hyper(None)
 
-    def __check_init__(self) -> None:
+    def _check_together(self) -> None:
         if self.warmup_steps is not None:
             arguments.check_within_total(self, "warmup_steps")
 
@@ -369,7 +358,7 @@ class CosineRestarts(_AbstractFormula):
     """
 
     init_value: Hyper = required_hyper()
-    decay_steps: Hyper = _steps(at_least=1)
+    decay_steps: Hyper = required_hyper(at_least=1, integer=True)
     end_value: Hyper = hyper(0.0)
     _: KW_ONLY
     length_factor: Hyper = hyper(1, at_least=1, integer=True)

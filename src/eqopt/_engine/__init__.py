@@ -15,7 +15,7 @@ The engine's own words:
 
 # ruff: noqa: F401
 from .._model.axes import Axes, Role
-from .._model.selectors import Selector
+from .._model.selectors import Selector, as_pairs
 from .._state.storage import Storage
 from .carry import Carry
 from .context import Context
@@ -25,4 +25,4 @@ from .leaf import Leaf
 from .optimizer import AbstractOptimizer
 from .rule import AbstractRule, AbstractTreeRule
 from .transform import AbstractTransform, AbstractTreeTransform
-from .wrapper import AbstractWrapper
+from .wrapper import AbstractWrapper, Inner

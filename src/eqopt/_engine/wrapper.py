@@ -46,6 +46,8 @@ class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
     _eqopt_kind = "wrapper"
 
     def __check_init__(self) -> None:
+        if type(self) is AbstractWrapper:
+            raise TypeError("AbstractWrapper does nothing by itself. Subclass it.")
         outer, inner = type(self).__name__, self.inner
         for x in inner.values() if isinstance(inner, dict) and inner else (inner,):
             if not isinstance(x, AbstractOptimizer):
@@ -68,10 +70,9 @@ class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
         """The parts inside this one that have any of these traits or needs."""
         return [part for child in children(self).values() for part in having(child, *tags)]
 
-    @abc.abstractmethod
     def apply(
         self, grads: Named, params: Named, ctx: Context
     ) -> tuple[Named, Self] | tuple[Named, Self, Flag]:
-        """As for `AbstractTreeRule`. `super().apply` runs `inner` and does nothing else."""
+        """As for `AbstractTreeRule`. By default it runs `inner` and does nothing else."""
         params, inner, applied = ctx.run(cast(Any, self.inner), grads, params)
         return params, self.evolve(inner=inner), applied

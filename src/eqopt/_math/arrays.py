@@ -4,6 +4,7 @@ import functools
 import numbers
 from typing import Any, TypeGuard
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,3 +142,11 @@ def _committed_sharding(x: Any) -> Any:
 @functools.cache
 def _is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def countable(tree: Any) -> Any:
+    """A tree of nothing but integers is meant as numbers, not as a model without parameters."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, eqx.Module))
+    if not all(is_whole(x) or type(x) is int for x in leaves):
+        return tree
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(float), tree)

@@ -1,21 +1,16 @@
 """Limited-memory BFGS."""
 
+from typing import NamedTuple, Self, TypedDict
+from .._engine import Context, option, tracked, Hyper, hyper, Leaf, AbstractTreeRule
+from .._math import select, all_finite, divide, dot, global_norm, increment, times, Count, Flag, Named, Scalar, Tensor
+from jaxtyping import Inexact
 from dataclasses import KW_ONLY
-from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._core.annotations import Count, Flag, Named, Scalar, Slots
-from .._core.control import select
-from .._core.hyper import Hyper, hyper, size_option
-from .._core.leaf import Leaf
-from .._core.numerics import all_finite, divide, dot, global_norm, increment, times
-from .._core.objective import Context
-from .._core.part import tracked
-from .._core.rule import AbstractTreeRule
 from .._search import line
 from .._search.base import AbstractSearch
 from .._search.wolfe import Conditions, wolfe_search
@@ -24,7 +19,13 @@ _ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by it
 _PATIENCE = 100  # how many steps may go by the slope alone between two falls beyond that
 
 
-class LBFGS(AbstractSearch, AbstractTreeRule):
+class LBFGSState(TypedDict):
+    grad: Tensor
+    diff_params_memory: Inexact[Array, "memory *shape"]
+    diff_updates_memory: Inexact[Array, "memory *shape"]
+
+
+class LBFGS(AbstractSearch, AbstractTreeRule[LBFGSState]):
     r"""Limited-memory BFGS with a strong-Wolfe line search, for smooth, full-batch losses.
 
     It keeps the last few changes $s$ of the parameters and $y$ of the gradient. They
@@ -68,7 +69,7 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
-    memory_size: int = size_option(10, at_least=1)
+    memory_size: int = option(10, at_least=1)
     max_steps: Hyper = hyper(30, at_least=1, integer=True)
     slope_rtol: Hyper = hyper(1e-4, at_least=0, below=0.5)
     curv_rtol: Hyper = hyper(0.9, above=0, below=1)
@@ -76,33 +77,30 @@ class LBFGS(AbstractSearch, AbstractTreeRule):
     _pairs: Count = tracked(0)  # since the memory was last emptied; pair i is in row i % size
     _idle_steps: Count = tracked(0)
 
-    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
+    exact_slots = ("grad", "diff_params_memory", "diff_updates_memory")
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> LBFGSState:
         rows = jnp.zeros((self.memory_size, *param.shape), param.dtype)
-        return super()._init_leaf(param, leaf) | dict.fromkeys(_Memory._fields, rows)
+        return {"grad": rows[0], "diff_params_memory": rows, "diff_updates_memory": rows}
 
-    def _slot_axes(self, slot: str, name: str) -> tuple[int | None, ...] | None:
-        axes = range(len(self._layout.trainable[name].shape))
-        return (None, *axes) if slot in _Memory._fields else None
+    def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int | None, ...] | None:
+        return None if slot == "grad" else (None, *range(len(leaf.axes.shape)))
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        assert context.start is not None
-        now = self._now(context)
-        direction = _direction(self._memory(), self._pairs, grads, now.learning_rate)
-        start = line.traced_once(context.start, params, direction)
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        memory = _Memory(*(ctx.slot(self, slot) for slot in _Memory._fields))
+        direction = _direction(memory, self._pairs, grads, self.learning_rate)
+        slack, must_fall = _rounding_error(ctx.value), self._idle_steps >= _PATIENCE
+        conditions = Conditions(self.slope_rtol, self.curv_rtol, slack, must_fall, self.max_steps)
+        outcome = wolfe_search(ctx, params, direction, conditions)
 
-        slack, must_fall = _rounding_error(start.value), self._idle_steps >= _PATIENCE
-        conditions = Conditions(now.slope_rtol, now.curv_rtol, slack, must_fall, now.max_steps)
-        outcome = wolfe_search(start, params, direction, conditions)
-
-        moved = line.kept(self._layout, line.along(params, outcome.step, direction))
+        moved = ctx.rounded(line.along(params, outcome.step, direction), "kept")
         moved = select(outcome.found, moved, params)
-        outcome = line.differentiable(outcome, start.objective, moved)
-        before = _Position(params, start.value, start.grads)
-        rule = _updated(self, before, moved, direction, outcome)
-        return moved, rule, ~rule._search_failed
-
-    def _memory(self) -> "_Memory":
-        return _Memory(*map(self._slot, _Memory._fields))
+        outcome = line.differentiable(outcome, moved, ctx)
+        start = _Position(params, *ctx.value_and_grad())
+        move = line.difference(ctx.rounded(moved), ctx.rounded(params))
+        rule, memory, found = _learnt(self, memory, start, moved, move, direction, outcome)
+        rule = ctx.with_slots(rule, **memory._asdict())._after(outcome._replace(found=found), ctx)
+        return moved, rule, found
 
 
 class _Position(NamedTuple):
@@ -157,15 +155,14 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Nam
 
 
 @jax.jit
-def _updated(
-    rule: LBFGS, start: _Position, moved: Named, direction: Named, outcome: line.Outcome
-) -> LBFGS:
-    """The state after a search."""
+def _learnt(
+    rule: LBFGS, memory: _Memory, start: _Position, moved: Named, s: Named, direction: Named, outcome: line.Outcome
+) -> tuple[LBFGS, _Memory, Flag]:
+    """The state after a search, and whether that search succeeded."""
     is_sound = all_finite([start.value, *start.grads.values()])
     has_moved = line.differ(moved, start.params)
     failed = ~is_sound | (line.any_nonzero(direction) & ~has_moved)
 
-    s = line.difference(*(line.visible(rule._layout, x) for x in (moved, start.params)))
     y = line.difference(outcome.grads, start.grads)
     curvature = dot(s, y)
     learns = (curvature > 0) & (curvature < jnp.inf)
@@ -176,15 +173,11 @@ def _updated(
         return rows.at[row].set(jnp.where(learns, new, rows[row]))
 
     idle_steps = _idle_steps(rule._idle_steps, start, s, outcome.value)
-    return (
-        rule._with(
-            _count=jnp.where(is_sound, increment(rule.count), rule.count),
-            _pairs=jnp.where(is_sound & failed, 0, pairs),
-            _idle_steps=jnp.where(is_sound, idle_steps, rule._idle_steps),
-        )
-        ._with_slots(**jax.tree.map(remember, rule._memory(), _Memory(s, y))._asdict())
-        ._after(outcome._replace(found=~failed), start.value.dtype)
+    rule = rule.evolve(
+        _pairs=jnp.where(is_sound & failed, 0, pairs),
+        _idle_steps=jnp.where(is_sound, idle_steps, rule._idle_steps),
     )
+    return rule, jax.tree.map(remember, memory, _Memory(s, y)), ~failed
 
 
 def _idle_steps(so_far: Count, start: _Position, move: Named, value: Scalar) -> Count:

@@ -94,7 +94,7 @@ class Prodigy(AbstractTreeRule[ProdigyState], AbstractRule[ProdigyState]):
 
         # While steps are too small to change any weight, r stays 0 and could never raise d.
         ceiling = 1e-3 * functools.reduce(jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0)
-        is_stuck = (self.count > 0) & (numerator == 0) & (length > 0) & (d < ceiling)
+        is_stuck = (self.count > 1) & (numerator == 0) & (length > 0) & (d < ceiling)
         d = jnp.where(is_stuck & (self.learning_rate > 0), 2 * d, d)
 
         params, rule = ctx.map(rule.evolve(eps=self.eps * d), Prodigy.step_leaf, grads, params)

@@ -4,12 +4,9 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from .._core.arrays import is_traced
-from .._core.hyper import (
-    Domain,
-    label_of,
-    show,
-)
+from .._engine.fields import label_of
+from .._engine.hyper import Domain
+from .._math import is_traced, show
 
 
 def warmup_levels(warmup_steps: Any) -> tuple[float, ...]:

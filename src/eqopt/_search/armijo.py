@@ -1,20 +1,16 @@
 """Shorten a step until the loss falls enough."""
 
-from collections.abc import Callable
 from typing import NamedTuple
+from .._engine import Context
+from .._math import conjugate, is_traced, while_loop, all_finite, dot, times, Count, Named, Scalar
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._core.annotations import Count, Named, Scalar
-from .._core.arrays import is_traced
-from .._core.control import while_loop
-from .._core.numerics import all_finite, dot
-from .._core.objective import Objective, Start
-from .._core.weights import working_grads
-from .line import Outcome, along, differ, difference, search_dtype, visible
+from .line import Outcome, along, differ, difference, search_dtype
 
 
 class Ladder(NamedTuple):
@@ -32,7 +28,7 @@ class _Search(NamedTuple):
 
 
 def armijo_search(
-    start: Start,
+    ctx: Context,
     params: Named,
     direction: Named,
     settle: Callable[[Named], Named],
@@ -46,9 +42,9 @@ def armijo_search(
 
     `settle` turns a point on the line into parameters. Nothing is tried unless `wanted`.
     """
-    objective, layout = start.objective, start.objective.layout
-    dtype = search_dtype(start.value, params)
-    start_value, origin = start.value.astype(dtype), visible(layout, params)
+    start_value, start_grads = ctx.value_and_grad()
+    dtype = search_dtype(start_value, params)
+    start_value, origin = start_value.astype(dtype), ctx.rounded(params)
 
     def keep_going(search: _Search) -> Bool[Array, ""]:
         has_trials = search.outcome.trials <= ladder.max_steps
@@ -58,11 +54,11 @@ def armijo_search(
         on_line = along(params, search.step, direction)
         point = settle(on_line)
         has_room = differ(on_line, params) & differ(point, params)
-        trial = visible(layout, point)
-        value, gradient = _value_then_grad(objective, trial, with_grads)
+        trial = ctx.rounded(point)
+        value, gradient = _value_then_grad(ctx, trial, with_grads)
         value = value.astype(dtype)
         rise = value - start_value
-        found = has_room & _falls_enough(rise, start.grads, origin, trial, slope_rtol)
+        found = has_room & _falls_enough(rise, start_grads, origin, trial, slope_rtol)
         old = search.outcome
         outcome = Outcome(
             found,
@@ -75,7 +71,7 @@ def armijo_search(
         return lax.stop_gradient(_Search(outcome, step, has_room))
 
     zero = jnp.zeros_like(start_value)
-    grads = start.grads if with_grads else {}
+    grads = start_grads if with_grads else {}
     failure = Outcome(zero > 0, zero.astype(jnp.int32), zero, start_value, grads)
     search = _Search(failure, zero + ladder.first.astype(dtype), zero == 0)
     search = while_loop(keep_going, try_step, lax.stop_gradient(search))
@@ -94,15 +90,14 @@ def _falls_enough(
 
 
 def _value_then_grad(
-    objective: Objective, params: Named, with_grads: bool
+    ctx: Context, params: Named, with_grads: bool
 ) -> tuple[Scalar, Callable[[], Named]]:
     """The value now and the gradient on demand, so rejected trials run forward only."""
     if not with_grads:
-        return objective.value(params), dict
-    value, pullback = jax.vjp(objective.value, params)
-    scale = objective.scale
-    seed = jnp.ones_like(value) * (1 if scale is None else scale.astype(value.dtype))
-    return value, lambda: working_grads(objective.layout, pullback(seed)[0], scale)
+        return ctx.loss(params), dict
+    value, pullback = jax.vjp(ctx.loss, params)
+    scale = jnp.ones_like(value) if ctx.loss_scale is None else ctx.loss_scale.astype(value.dtype)
+    return value, lambda: {n: times(1 / scale, conjugate(x)) for n, x in pullback(scale)[0].items()}
 
 
 def _branch(flag: Array, if_set: Callable[[], Named], otherwise: Callable[[], Named]) -> Named:

@@ -5,17 +5,14 @@ loop, with one evaluation of the loss in it.
 """
 
 from typing import NamedTuple
-
+from .._engine import Context
+from .._math import select, while_loop, all_finite, dot, Count, Named, Scalar
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._core.annotations import Count, Named, Scalar
-from .._core.control import select, while_loop
-from .._core.numerics import all_finite, dot
-from .._core.objective import Start
-from .line import Outcome, along, differ, search_dtype, visible
+from .line import Outcome, along, differ, search_dtype
 
 _GROWTH = 2.0, 10.0  # the range of the factor by which a step that is too short grows
 _MARGIN = 0.1  # the part of a bracket, at either end, in which no trial falls
@@ -47,16 +44,15 @@ class _Search(NamedTuple):
     going: Bool[Array, ""]
 
 
-def wolfe_search(start: Start, params: Named, direction: Named, conditions: Conditions) -> Outcome:
+def wolfe_search(ctx: Context, params: Named, direction: Named, conditions: Conditions) -> Outcome:
     """Search from a step of 1. If the trials run out, settle for the lowest so far."""
-    objective = start.objective
     value, grads, params, direction, conditions = lax.stop_gradient(
-        (start.value, start.grads, params, direction, conditions)
+        (*ctx.value_and_grad(), params, direction, conditions)
     )
 
     def try_step(search: _Search) -> _Search:
-        trial = visible(objective.layout, along(params, search.step, direction))
-        value, grads = lax.stop_gradient(objective.value_and_grad(trial))
+        trial = ctx.rounded(along(params, search.step, direction))
+        value, grads = lax.stop_gradient(ctx.value_and_grad(trial))
         return _narrowed(search, value, grads, params, direction, conditions)
 
     search = while_loop(lambda search: search.going, try_step, _begun(value, grads, direction))

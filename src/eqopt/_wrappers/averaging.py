@@ -1,28 +1,32 @@
 """Optimizers that average weights."""
 
-from typing import Any, Self
-
+from typing import Self, TypedDict
+from .._engine import Context, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractWrapper, Inner
+from .._math import select, average, divide, times, Flag, Named, Tensor
+from jaxtyping import Float
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Count, Flag, Named, Scalar, Slots
-from .._core.control import run_if, select
-from .._core.hyper import Hyper, OptionalHyper, hyper
-from .._core.leaf import Leaf
-from .._core.moments import debias
-from .._core.numerics import times
-from .._core.objective import Context
-from .._core.part import Trait
-from .._core.wrapper import AbstractWrapper, refuse_owners_of_weights
 
 
-class AverageWeights(AbstractWrapper):
+class Average(TypedDict):
+    average: Tensor
+    weight: Float[Array, "*rows"]  # of all that it holds, by row, since `Carry` can add rows
+
+
+class SlowWeights(TypedDict):
+    slow: Tensor
+
+
+class AverageWeights(AbstractWrapper[Inner, Average]):
     r"""Keep a running average of the weights after each update, for `eval_params`.
 
     $$\bar\theta_t = \frac{1 - d}{1 - d^t} \sum_{i=1}^{t} d^{t-i} \theta_i$$
 
     $d$ is `decay`. With `decay=None` all updates weigh the same, as in SWA. Training
-    itself is unchanged, and skipped steps and micro-steps do not count.
+    itself is unchanged, and skipped steps and micro-steps do not count. If $d$ changes, each
+    update still enters with $1 - d$ and fades by every later $d$. Around a schedule-free
+    rule it averages that rule's evaluation weights.
 
     Izmailov et al., [Averaging weights leads to wider optima and better
     generalization](https://arxiv.org/abs/1803.05407), 2018.
@@ -35,40 +39,40 @@ class AverageWeights(AbstractWrapper):
         ```
     """
 
-    decay: OptionalHyper = hyper(at_least=0, below=1, optional=True)
+    decay: OptionalHyper = required_hyper(at_least=0, below=1, optional=True)
 
-    def _traits(self) -> Trait:
-        return Trait.AVERAGES
+    moves_weights, elementwise, exact_slots = False, True, ("average", "weight")
 
-    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
-        return {"average": jnp.zeros_like(param)}
-
-    def _record(self, params: Named, applied: Flag) -> Self:
-        opt = super()._record(params, applied)
-        decay = self._at(jnp.maximum(self.count - 1, 0)).decay
-        ages = self._ages(self.count)
-
-        def blend(average: Named) -> Named:
-            return {
-                name: x + _weight(decay, ages[name], x.real.dtype) * (params[name] - x)
-                for name, x in average.items()
-            }
-
-        return opt._with_slots(average=run_if(applied, blend, self._slot("average")))
-
-    def _evaluation(self, params: Named) -> Named:
-        ages, average = self._ages(self.count), self._slot("average")
-        return {name: select(ages[name] > 0, average[name], x) for name, x in params.items()}
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Average:
+        rows = param.shape[:1] + (1,) * (param.ndim - 1)
+        return {"average": jnp.zeros_like(param), "weight": jnp.zeros(rows, param.real.dtype)}
 
 
-def _weight(decay: Scalar | None, age: Count, dtype: Any) -> Scalar:
-    """The share of the newest weights in the average."""
-    if decay is None:
-        return 1 / age.astype(dtype)
-    return (1 - decay.astype(dtype)) * debias(decay.astype(dtype), age)
+    def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
+        if self.within("owns_weights"):
+            params = ctx.evaluate(self.inner, params)
+        return ctx.map(self, AverageWeights._blend, params, when=applied)[1]
+
+    def evaluate(self, params: Named, ctx: Context) -> Named:
+        average, weight = ctx.slot(self, "average"), ctx.slot(self, "weight")
+        return {name: jnp.where(weight[name] > 0, average[name], x) for name, x in params.items()}
+
+    def upgrade(self, ctx: Context) -> dict[str, Array]:
+        def weight(name: str, like: Array) -> Array:
+            age, decay = ctx.leaf(self, name).count.astype(like.dtype), self.decay
+            decay = decay(self.count) if callable(decay) else decay
+            return jnp.full_like(like, age if decay is None else 1 - decay.astype(age.dtype) ** age)
+
+        return {f"weight/{name}": weight(name, x) for name, x in ctx.slot(self, "weight").items()}
+
+    def _blend(self, param: Tensor, state: Average, leaf: Leaf) -> tuple[Tensor, Average]:
+        fade, entry = (1, 1) if self.decay is None else (self.decay, 1 - self.decay)
+        weight = fade * state["weight"] + entry
+        average = state["average"] + divide(jnp.asarray(entry), weight) * (param - state["average"])
+        return param, {"average": average, "weight": weight}
 
 
-class Lookahead(AbstractWrapper):
+class Lookahead(AbstractWrapper[Inner, SlowWeights]):
     r"""Every `sync_period` updates, pull slow weights toward the model's and restart there.
 
     $$\phi \leftarrow \phi + \alpha (\theta - \phi), \qquad \theta \leftarrow \phi$$
@@ -87,20 +91,16 @@ class Lookahead(AbstractWrapper):
     sync_period: Hyper = hyper(5, at_least=1, integer=True)
     slow_step_size: Hyper = hyper(0.5, above=0, at_most=1)
 
-    def __check_init__(self) -> None:
-        refuse_owners_of_weights(self)
+    traits, elementwise, exact_slots = ("keeps_weights",), True, ("slow",)
 
-    def _traits(self) -> Trait:
-        return Trait.MOVES_WEIGHTS | Trait.KEEPS_WEIGHTS
-
-    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> SlowWeights:
         return {"slow": param}
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        now, slow = self._at(self.count), self._slot("slow")
-        fast, inner, applied = self.inner._apply(grads, params, context)
-        pulled = {name: x + times(now.slow_step_size, fast[name] - x) for name, x in slow.items()}
-        pulled = inner._feasible(pulled)
-        syncs = applied & (inner.count % now.sync_period == 0)
-        opt = self._with(inner=inner)._with_slots(slow=select(syncs, pulled, slow))
-        return select(syncs, pulled, fast), opt, applied
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        slow = ctx.slot(self, "slow")
+        fast, inner, applied = ctx.run(self.inner, grads, params)
+        pulled = {name: x + times(self.slow_step_size, fast[name] - x) for name, x in slow.items()}
+        pulled = ctx.constrain(inner, pulled)
+        syncs = applied & (inner.count % self.sync_period == 0)
+        opt = ctx.with_slots(self, slow=select(syncs, pulled, slow))
+        return select(syncs, pulled, fast), opt.evolve(inner=inner), applied

@@ -1,26 +1,24 @@
 """An Armijo line search along another optimizer's step."""
 
-from dataclasses import KW_ONLY
 from typing import Self
+from .._engine import Context, option, tracked, Hyper, hyper, Leaf, AbstractWrapper, Inner
+from .._math import select, all_finite, dot, Flag, Named, Scalar, Tensor
+from dataclasses import KW_ONLY
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .._core.annotations import Flag, Named, Scalar
-from .._core.control import select
-from .._core.hyper import Hyper, hyper
-from .._core.numerics import all_finite, dot
-from .._core.objective import Context
-from .._core.part import Trait, tracked
-from .._core.wrapper import AbstractWrapper, refuse
 from .._search import line
 from .._search.armijo import Ladder, armijo_search
-from .._search.base import AbstractSearch
+from .._search.base import AbstractSearch, StoredGradient
+from .refusals import ONE_LOSS, USES_LOSS
+
+_LEFT_BEHIND = "it keeps weights of its own, which a shortened step would leave behind"
 
 
-class Backtracking(AbstractSearch, AbstractWrapper):
+class Backtracking(AbstractSearch, AbstractWrapper[Inner, StoredGradient]):
     r"""Shorten the inner optimizer's step until the loss falls enough.
 
     With $d$ the step that `inner` proposes, it takes the first $\alpha$ among
@@ -63,7 +61,7 @@ class Backtracking(AbstractSearch, AbstractWrapper):
     """
 
     max_steps: Hyper = hyper(15, at_least=1, integer=True)
-    store_grad: bool = eqx.field(static=True, default=False)
+    store_grad: bool = option(False)
     _: KW_ONLY
     slope_rtol: Hyper = hyper(1e-4, at_least=0, below=1)
     decrease_factor: Hyper = hyper(0.8, above=0, below=1)
@@ -73,63 +71,49 @@ class Backtracking(AbstractSearch, AbstractWrapper):
     _last_accepted: Scalar = tracked(None)
     _stride: Scalar = tracked(None)  # the power of `decrease_factor` between two trials
 
-    def __check_init__(self) -> None:
-        refuse(
-            self,
-            Trait.ACCUMULATES,
-            "its step comes from several batches, and the search would judge it on one",
-            "Sum the batches within the loss instead.",
-        )
-        refuse(
-            self,
-            Trait.OWNS_WEIGHTS,
-            "it keeps weights of its own, which a shortened step would leave behind",
-            "Search along the step of another rule.",
-        )
-        refuse(
-            self,
-            Trait.AVERAGES | Trait.KEEPS_WEIGHTS,
-            "it keeps weights of its own, which a shortened step would leave behind",
-        )
+    # Each trial is constrained already, and the one that passed must not move again.
+    moves_weights, exact_slots = False, ("grad",)
+    refuses = {
+        "accumulates": ("its step comes from several batches, and the search would judge it on one", ONE_LOSS),
+        "owns_weights": (_LEFT_BEHIND, "Search along the step of another rule."),
+        "averages": _LEFT_BEHIND,
+        "keeps_weights": _LEFT_BEHIND,
+    }
 
-    def _stores_grad(self) -> bool:
-        return self.store_grad
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> StoredGradient:
+        return {"grad": jnp.zeros_like(param)} if self.store_grad else {}
 
-    def _start(self, params: Named) -> Self:
-        search = super()._start(params)
-        one = search._step_size + 1
-        return search._with(_last_accepted=one, _stride=one.copy())
+    def start(self, params: Named, ctx: Context) -> Self:
+        search = super().start(params, ctx)
+        return search.evolve(_last_accepted=search.step_size + 1, _stride=search.step_size + 1)
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        assert context.start is not None
-        now = self._at(self.count)
-        proposal, inner, proposed = self.inner._apply(grads, params, context)
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        proposal, inner, proposed = ctx.run(self.inner, grads, params)
         direction = line.difference(proposal, params)
-        start = line.traced_once(context.start, params, direction)
-        is_sound, is_still, descends = _inspect(grads, start.grads, direction)
+        is_sound, is_still, descends = _inspect(grads, ctx.value_and_grad()[1], direction)
         may_move = is_sound & proposed
 
         def settle(point: Named) -> Named:
-            return line.kept(self._layout, inner._feasible(point))
+            return ctx.rounded(ctx.constrain(inner, point), "kept")
 
         outcome, has_room = armijo_search(
-            start,
+            ctx,
             params,
             direction,
             settle,
-            now._ladder(),
-            now.slope_rtol,
+            self._ladder(),
+            self.slope_rtol,
             wanted=may_move & ~is_still,
             with_grads=self.store_grad,
         )
-        search = self._adapted(outcome, has_room, descends, now.max_learning_rate)
+        search = self._adapted(outcome, has_room, descends, self.max_learning_rate)
         params = select(outcome.found, settle(line.along(params, outcome.step, direction)), params)
-        outcome = line.differentiable(outcome, start.objective, params)
+        outcome = line.differentiable(outcome, params, ctx)
         # A step of zero leaves nothing to search for, which is no failure.
         outcome = outcome._replace(found=outcome.found | (may_move & is_still))
-        if not inner._having(Trait.GUARDS):  # a guard must get to count what it refused
+        if not self.within("guards"):  # a guard must get to count what it refused
             inner = select(is_sound, inner, self.inner)
-        return params, search._with(inner=inner)._after(outcome, start.value.dtype), outcome.found
+        return params, search.evolve(inner=inner)._after(outcome, ctx), outcome.found
 
     def _ladder(self) -> Ladder:
         grow, shrink, largest = (
@@ -146,7 +130,7 @@ class Backtracking(AbstractSearch, AbstractWrapper):
         dtype = self._stride.dtype
         last = jnp.where(has_room, self._last_accepted, largest.astype(dtype))
         stride = jnp.where(descends & (outcome.trials > 0), 2 * self._stride, self._stride)
-        return self._with(
+        return self.evolve(
             _last_accepted=jnp.where(outcome.found, outcome.step.astype(dtype), last),
             _stride=jnp.where(outcome.found | ~has_room, 1, stride),
         )

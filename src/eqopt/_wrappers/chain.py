@@ -1,17 +1,12 @@
 """Transforms, then an optimizer."""
 
-from typing import Self
-
-from .._core.annotations import Flag, Named
-from .._core.hyper import show
-from .._core.objective import Context
-from .._core.optimizer import AbstractOptimizer
-from .._core.part import Trait
-from .._core.transform import AbstractTransform
-from .._core.wrapper import AbstractWrapper, refuse, refuse_loss_evaluation
+from typing import Any, Self
+from .._engine import Context, AbstractOptimizer, AbstractTransform, AbstractWrapper, Inner
+from .._math import Flag, Named
+from .refusals import ONE_LOSS, USES_LOSS
 
 
-class Chain(AbstractWrapper):
+class Chain(AbstractWrapper[Inner]):
     """Pass the gradient through each transform in turn, then hand it to one optimizer.
 
     Attributes:
@@ -24,9 +19,11 @@ class Chain(AbstractWrapper):
         ```
     """
 
-    transforms: tuple[AbstractTransform, ...]
+    transforms: tuple[AbstractTransform[Any], ...]
 
-    def __init__(self, *parts: AbstractTransform | AbstractOptimizer):
+    moves_weights = False
+
+    def __init__(self, *parts: *tuple[*tuple[AbstractTransform[Any], ...], Inner]):
         transforms = tuple(part for part in parts[:-1] if isinstance(part, AbstractTransform))
         if len(transforms) != len(parts) - 1 or not isinstance(parts[-1], AbstractOptimizer):
             names = (
@@ -41,23 +38,21 @@ class Chain(AbstractWrapper):
         self.inner = parts[-1]
         self.transforms = transforms
 
-    def __check_init__(self) -> None:
-        refuse_loss_evaluation(self)
-        for transform in self.transforms:
-            if transform._is_stateful():
-                refuse(
-                    self,
-                    Trait.GUARDS,
-                    f"a NaN would spoil the state of {type(transform).__name__} first",
-                )
+    @property
+    def refuses(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        for transform in map(type, self.transforms):
+            if transform.init_leaf is not AbstractTransform.init_leaf:
+                reason = f"a NaN would spoil the state of {transform.__name__} first"
+                return USES_LOSS | {"guards": reason}
+        return USES_LOSS
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         transforms = []
         for transform in self.transforms:
-            grads, transform = transform._advance(grads, params, self.count)
+            grads, transform, _ = ctx.run(transform, grads, params)
             transforms.append(transform)
-        params, inner, applied = self.inner._apply(grads, params, context)
-        return params, self._with(transforms=tuple(transforms), inner=inner), applied
+        params, inner, applied = ctx.run(self.inner, grads, params)
+        return params, self.evolve(transforms=tuple(transforms), inner=inner), applied
 
-    def _repr_items(self) -> list[str]:
-        return [show(part) for part in (*self.transforms, self.inner)]
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, (*self.transforms, self.inner)))})"

@@ -1,21 +1,21 @@
 """Different optimizers for different parameters."""
 
-from collections.abc import Collection
 from typing import Any, Self
+from .._engine import Selector, Context, selector, AbstractOptimizer, AbstractWrapper
+from .._math import show, some, Flag, Named
+from collections.abc import Collection
 
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.annotations import Count, Flag, Named
-from .._core.hyper import show
-from .._core.objective import Context
-from .._core.optimizer import AbstractOptimizer
-from .._core.part import Trait
-from .._core.selectors import Catalogue, Selection, Selector, as_selector
-from .._core.wrapper import refuse, refuse_loss_evaluation
 
 
-class Groups(AbstractOptimizer):
+from .refusals import ONE_LOSS, USES_LOSS
+
+_ONE_COUNT = "the groups would no longer share one count"
+
+
+class Groups(AbstractWrapper[Any]):
     """Give each group of parameters its own optimizer. The first match wins.
 
     Each keyword is `name=(selector, optimizer)`, and `rest` takes what they leave. The
@@ -34,8 +34,11 @@ class Groups(AbstractOptimizer):
         ```
     """
 
-    inner: dict[str, AbstractOptimizer]
-    _selectors: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    inner: dict[str, AbstractOptimizer]  # pyright: ignore[reportIncompatibleVariableOverride]
+    _selectors: tuple[tuple[str, Any], ...] = selector(labelled=True)
+
+    moves_weights = False
+    refuses = USES_LOSS | {"accumulates": _ONE_COUNT, "guards": _ONE_COUNT}
 
     def __init__(
         self,
@@ -62,63 +65,38 @@ class Groups(AbstractOptimizer):
         self.inner = {name: opt for name, (_, opt) in groups.items()} | (
             {} if rest is None else {"rest": rest}
         )
-        self._selectors = tuple(
-            (name, as_selector(selector)) for name, (selector, _) in groups.items()
-        )
+        self._selectors = tuple((f"Group {name}", chosen) for name, (chosen, _) in groups.items())
 
-    def __check_init__(self) -> None:
-        refuse_loss_evaluation(self)
-        refuse(self, Trait.ACCUMULATES | Trait.GUARDS, "the groups would no longer share one count")
-
-    @property
-    def count(self) -> Count:
-        return self.inner[min(self.inner)].count
-
-    def _resolved(self, catalogue: Catalogue) -> Self:
-        selections, taken = [], frozenset()
-        for name, selector in self._selectors:
-            selection = catalogue.select(selector, f"Group {name}")
-            if not (own := selection.names - taken):
-                reason = (
-                    "Earlier groups took all that it matches."
-                    if selection.names
-                    else catalogue.nearest(show(selector))
+    def start(self, params: Named, ctx: Context) -> Self:
+        inner, taken = {}, set()
+        for name, chosen in self._groups():
+            if not (own := set(chosen) - taken):
+                raise ValueError(
+                    f"Group {name} matches no parameter. Earlier groups took all that it picks."
                 )
-                raise ValueError(f"Group {name}: {show(selector)} matches no parameter. {reason}")
-            selections.append((name, Selection(own, selection.among)))
+            inner[name] = ctx.init(self.inner[name], own)
             taken |= own
-        left = [name for name in self._layout.trainable if name not in taken]
-        if left and "rest" not in self.inner:
+        left = [name for name in params if name not in taken]
+        if "rest" in self.inner:
+            inner["rest"] = ctx.init(self.inner["rest"], set(left))
+        elif left:
             raise ValueError(
-                f"{len(left)} trainable parameters are in no group: {', '.join(left[:4])}"
-                f"{', ...' * (len(left) > 4)}. Add rest=optimizer, or freeze them in init."
+                f"{len(left)} trainable parameters are in no group: {some(left)}. "
+                "Add rest=optimizer, or freeze them in init."
             )
-        return self._with(_selectors=tuple(selections))
+        return self.evolve(inner=inner)
 
-    def _share(self, label: str) -> Collection[str]:
-        members = {name: selection.names for name, selection in self._selectors}
-        if (name := label.removeprefix("inner.")) in members:
-            return members[name]
-        return set(self._layout.trainable).difference(*members.values())
-
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         new, inner = {}, {}
         for name, opt in self.inner.items():
-            own, inner[name], _ = opt._apply(
-                opt._layout.pick(grads), opt._layout.pick(params), context
-            )
+            own, inner[name], _ = ctx.run(opt, grads, params)
             new |= own
-        return new, self._with(inner=inner), True
+        return new, self.evolve(inner=inner), True
 
-    def _metrics(self, count: Count) -> dict[str, Array]:
-        return {
-            f"{name}/{key}": value
-            for name, opt in self.inner.items()
-            for key, value in opt._metrics(count).items()
-        }
+    def __repr__(self) -> str:
+        items = [f"{name}=({show(x)}, {self.inner[name]!r})" for name, x in self._groups()]
+        items += [f"rest={self.inner['rest']!r}"] if "rest" in self.inner else []
+        return f"{type(self).__name__}({', '.join(items)})"
 
-    def _repr_items(self) -> list[str]:
-        items = [
-            f"{name}=({show(selector)}, {self.inner[name]!r})" for name, selector in self._selectors
-        ]
-        return items + ([f"rest={self.inner['rest']!r}"] if "rest" in self.inner else [])
+    def _groups(self) -> list[tuple[str, Any]]:
+        return [(label.removeprefix("Group "), x) for label, x in self._selectors]

@@ -1,20 +1,19 @@
 """Optimizers that skip bad gradients, and the tests that spot them."""
 
-from dataclasses import KW_ONLY
 from typing import Self
+from .._engine import Context, tracked, Hyper, hyper, AbstractWrapper, Inner
+from .._math import countable, is_inexact, widened, select, all_finite, increment, squared_global_norm, times, Count, Flag, Named, Scalar
+from dataclasses import KW_ONLY
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._core.annotations import Count, Flag, Named, Scalar
-from .._core.arrays import dtype_of, is_inexact, is_numeric, own_copy
-from .._core.checks import layout_of
-from .._core.hyper import Hyper, hyper
-from .._core.numerics import all_finite, increment, squared_global_norm, times
-from .._core.objective import Context, widened
-from .._core.part import Trait, tracked
-from .._core.wrapper import AbstractWrapper, apply_if, refuse, refuse_loss_evaluation
+
+
+from .refusals import ONE_LOSS, USES_LOSS
+
+_LEAST_SCALE = 2.0**-7  # any less, and float16 would lose the gradients of an ordinary loss
 
 
 def skip_not_finite(grads: PyTree) -> tuple[Array, dict[str, Array]]:
@@ -46,44 +45,47 @@ def skip_large_updates(
 
 
 def _floats(tree: PyTree) -> list[Array]:
-    leaves = jax.tree.leaves(tree)
-    numbers = [
-        jnp.asarray(x) for x in leaves if is_numeric(x) and jnp.issubdtype(dtype_of(x), jnp.number)
-    ]
-    return [x if is_inexact(x) else x.astype(float) for x in numbers]
+    return [jnp.asarray(x) for x in jax.tree.leaves(countable(tree)) if is_inexact(x)]
 
 
-class AbstractGuard(AbstractWrapper):
-    _skipped: Count = tracked(0)
-    _skipped_in_a_row: Count = tracked(0)
+class AbstractGuard(AbstractWrapper[Inner]):
+    skipped: Count = tracked(0)
+    skipped_in_a_row: Count = tracked(0)
 
-    def _apply_if_finite(
-        self, grads: Named, params: Named, context: Context
-    ) -> tuple[Named, Self, Flag]:
-        finite = all_finite(grads.values())
-        params, inner, applied = apply_if(finite, self.inner, grads, params, context)
-        guard = self._with(
+    moves_weights = False
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        finite = all_finite([*grads.values(), *([ctx.value] if self.within("value") else [])])
+        moved, inner, applied = ctx.run(self.inner, grads, params, when=finite)
+        if narrow := [name for name in params if ctx.parameters[name].dtype == jnp.float16]:
+            # A finite gradient can still carry a weight beyond the range of float16.
+            finite &= all_finite(_overflow(params[name], moved[name]) for name in narrow)
+            moved, applied = select(finite, moved, params), applied & finite
+            # Undoing an accumulation would keep the gradient that overflowed for ever.
+            inner = inner if self.within("accumulates") else select(finite, inner, self.inner)
+        guard = self.evolve(
             inner=inner,
-            _skipped=jnp.where(finite, self._skipped, increment(self._skipped)),
-            _skipped_in_a_row=jnp.where(finite, 0, increment(self._skipped_in_a_row)),
+            skipped=jnp.where(finite, self.skipped, increment(self.skipped)),
+            skipped_in_a_row=jnp.where(finite, 0, increment(self.skipped_in_a_row)),
         )
-        return params, guard, applied
+        return moved, guard, applied
 
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return {"skipped": self._skipped, "skipped_in_a_row": self._skipped_in_a_row}
-
-    def _metrics(self, count: Count) -> dict[str, Array]:
-        metrics = super()._metrics(count)
+    def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
         if "has_updated" in metrics:  # the inner optimizer never heard of a skipped step
-            metrics["has_updated"] &= self._skipped_in_a_row == 0
+            metrics["has_updated"] &= self.skipped_in_a_row == 0
         return metrics
 
 
-class SkipNonFinite(AbstractGuard):
+def _overflow(old: Array, new: Array) -> Array:
+    return jnp.where(jnp.isfinite(old) & ~(abs(new) < 65520), jnp.inf, 0)
+
+
+class SkipNonFinite(AbstractGuard[Inner]):
     """Skip any step whose gradient holds inf or NaN, however many there are.
 
     A skipped step changes neither the parameters nor the inner state. `metrics()` counts
     them as `skipped` and `skipped_in_a_row`; watch the second to stop a dead run.
+    It also skips a step that would take a float16 weight out of range.
 
     Example:
         ```python
@@ -91,23 +93,18 @@ class SkipNonFinite(AbstractGuard):
         ```
     """
 
-    def __check_init__(self) -> None:
-        refuse_loss_evaluation(self)
-
-    def _traits(self) -> Trait:
-        return Trait.GUARDS
-
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        return self._apply_if_finite(grads, params, context)
+    traits = ("guards",)
+    refuses = USES_LOSS
 
 
-class LossScale(AbstractGuard):
+class LossScale(AbstractGuard[Inner]):
     """Dynamic loss scaling, which keeps small float16 gradients from underflowing.
 
     `descend` scales the loss and unscales the gradient by itself. With `step`, take the
     gradient of `opt.scale(loss)`. A step that overflows is skipped, as by `SkipNonFinite`,
     and multiplies the scale by `backoff_factor`; `growth_interval` finite steps in a row
-    multiply it by `growth_factor`. `metrics()` shows it as `loss_scale`.
+    multiply it by `growth_factor`. `metrics()` shows it as `loss_scale`. It never falls
+    below $2^{-7}$, unless `init_scale` is lower.
 
     Micikevicius et al., [Mixed precision training](https://arxiv.org/abs/1710.03740), 2018.
 
@@ -124,38 +121,27 @@ class LossScale(AbstractGuard):
     backoff_factor: Hyper = hyper(0.5, above=0, at_most=1)
     growth_interval: Hyper = hyper(2000, at_least=1, integer=True)
 
-    _scale: Scalar = tracked(None)
+    loss_scale: Scalar = tracked(None, key="scale")
     _finite_in_a_row: Count = tracked(0)
 
-    def __check_init__(self) -> None:
-        refuse(self, Trait.SCALES_LOSS, "a loss has one scale", "Keep one of them.")
+    traits = ("guards", "scales_loss")
+    refuses = {"scales_loss": ("a loss has one scale", "Keep one of them.")}
 
     def scale(self, loss: ArrayLike) -> Scalar:
         """The loss to differentiate for `step`: `loss` times the scale, in at least float32."""
-        layout_of(self)
-        return times(self._scale, widened(loss))
+        if self.loss_scale is None:
+            raise TypeError("This LossScale has no state yet: opt = opt.init(model).")
+        return times(self.loss_scale, widened(loss))
 
-    def _traits(self) -> Trait:
-        return Trait.GUARDS | Trait.SCALES_LOSS
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self.evolve(loss_scale=self.init_scale)
 
-    def _start(self, params: Named) -> Self:
-        return self._with(_scale=own_copy(self._at(self.count).init_scale))
-
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        now = self._at(self.count)
-        params, guard, applied = self._apply_if_finite(grads, params, context)
-        finite = guard._skipped_in_a_row == 0
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        params, guard, applied = super().apply(grads, params, ctx)
+        finite = guard.skipped_in_a_row == 0
         streak = jnp.where(finite, self._finite_in_a_row + 1, 0)
-        grows = streak >= now.growth_interval
-        grown = jnp.where(grows, times(now.growth_factor, self._scale), self._scale)
-        scale = jnp.where(finite, grown, times(now.backoff_factor, self._scale))
-        # A scale of 0 or inf could never recover.
-        scale = jnp.clip(scale, 2.0**-24, 2.0**100)
-        return (
-            params,
-            guard._with(_scale=scale, _finite_in_a_row=jnp.where(grows, 0, streak)),
-            applied,
-        )
-
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return super()._own_metrics(count) | {"loss_scale": self._scale}
+        grows = streak >= self.growth_interval
+        factor = jnp.where(finite, jnp.where(grows, self.growth_factor, 1), self.backoff_factor)
+        scale = jnp.clip(factor * self.loss_scale, jnp.minimum(self.init_scale, _LEAST_SCALE), 2.0**100)
+        streak = jnp.where(grows, 0, streak)
+        return params, guard.evolve(loss_scale=scale, _finite_in_a_row=streak), applied

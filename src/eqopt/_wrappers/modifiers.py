@@ -1,18 +1,15 @@
 """Wrappers that reshape the step of any rule, apart from its weight decay."""
 
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict, TypeVar
+from .._engine import Role, Context, Leaf, AbstractOptimizer, AbstractRule, AbstractWrapper, Inner
+from .._math import divide, norm, real_product, times, Flag, Named, Scalar, Slots, Tensor
+from jaxtyping import Float
 import abc
-from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Flag, Named, Scalar, Slots, Tensor
-from .._core.leaf import Leaf, Role
-from .._core.numerics import divide, norm, real_product, times
-from .._core.objective import Context
-from .._core.rule import AbstractRule
-from .._core.wrapper import AbstractWrapper, refuse_owners_of_weights
 
 
 class Move(NamedTuple):
@@ -25,7 +22,18 @@ class Move(NamedTuple):
     decay: Tensor
 
 
-class AbstractModifier(AbstractWrapper):
+class Radius(TypedDict):
+    radius: NotRequired[Float[Array, "*layers"]]
+
+
+State = TypeVar("State")
+
+
+class AbstractModifier(AbstractWrapper[Inner, State]):
+    refuses = {
+        "solves": "it solves for its weights or its step length, which reshaping the step would undo"
+    }
+
     def __check_init__(self) -> None:
         if not isinstance(self.inner, AbstractRule | AbstractModifier):
             name = type(self).__name__
@@ -33,63 +41,58 @@ class AbstractModifier(AbstractWrapper):
                 f"{name} goes directly around a rule with a per-parameter step, as in "
                 f"Chain(transform, {name}(AdamW(1e-3))), not around {type(self.inner).__name__}."
             )
-        refuse_owners_of_weights(self)
-        if not (rule := self._rule())._is_modifiable:
-            raise TypeError(
-                f"{type(rule).__name__} cannot go inside {type(self).__name__}: it solves for "
-                "its weights or its step length, which reshaping the step would undo."
-            )
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        moves, opt = self._moves(grads, params, ctx)
+        return {name: m.param - (m.step + m.decay) for name, m in moves.items()}, opt, True
 
     @abc.abstractmethod
-    def _modified(self, move: Move, name: str) -> Move: ...
+    def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move: ...
 
     def _rule(self) -> Any:
         return self.inner._rule() if isinstance(self.inner, AbstractModifier) else self.inner
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        moves, opt = self._moves(grads, params, context)
-        return {name: m.param - (m.step + m.decay) for name, m in moves.items()}, opt, True
-
-    def _moves(self, grads: Named, params: Named, context: Context) -> tuple[dict[str, Move], Self]:
-        propose = (
-            AbstractModifier._moves if isinstance(self.inner, AbstractModifier) else _rule_moves
-        )
-        inner: Any = self.inner
-        moves, inner = propose(inner, grads, params, context)
-        return {name: self._modified(move, name) for name, move in moves.items()}, self._with(
-            inner=inner
-        )
+    def _moves(self, grads: Named, params: Named, ctx: Context) -> tuple[dict[str, Move], Self]:
+        if isinstance(self.inner, AbstractModifier):
+            moves, inner = self.inner._moves(grads, params, ctx)
+        else:
+            moves, inner = _rule_moves(self.inner, grads, params, ctx)
+        slots = {slot: ctx.slot(self, slot) for slot in self.state}
+        for name, move in moves.items():
+            state = {slot: held[name] for slot, held in slots.items() if name in held}
+            moves[name] = self._modified(move, state, ctx.leaf(self, name))
+        return moves, self.evolve(inner=inner)
 
 
 def _has_decoupled_decay(rule: Any) -> bool:
     return rule.decoupled_decay and rule.weight_decay is not None
 
 
-def _rule_moves(
-    rule: Any, grads: Named, params: Named, context: Context
-) -> tuple[dict[str, Move], Any]:
+def _rule_moves(rule: Any, grads: Named, params: Named, ctx: Context) -> tuple[dict[str, Move], Any]:
     """Run the rule with its decay off, which tells the step from the decay."""
-    now, separable = rule._now(context), _has_decoupled_decay(rule)
-    undecayed = rule._with(weight_decay=jnp.zeros_like(now.weight_decay)) if separable else rule
-    new, stepped, _ = undecayed._apply(grads, params, context)
+    now, separable = ctx.scheduled(rule), _has_decoupled_decay(rule)
+    evolve = AbstractOptimizer.evolve  # a user's rule may have a method of that name
+    undecayed = evolve(rule, weight_decay=jnp.zeros_like(now.weight_decay)) if separable else rule
+    new, stepped, _ = ctx.run(undecayed, grads, params)
 
     # Subtracting loses a step below the weights' spacing. Most rules take the same step
     # from zero, where nothing is lost; XLA shares the work between the two runs.
-    from_zero, *_ = undecayed._apply(grads, jax.tree.map(jnp.zeros_like, params), context)
+    from_zero, *_ = ctx.run(undecayed, grads, jax.tree.map(jnp.zeros_like, params))
 
     def move(name: str, param: Array) -> Move:
+        rate = (now.learning_rate * ctx.rates.get(name, 1)).astype(param.real.dtype)
         step, decay = param - new[name], jnp.zeros_like(param)
         rounding = float(jnp.finfo(param.dtype).eps) * jnp.maximum(abs(param), abs(step))
         step = jnp.where(abs(step + from_zero[name]) <= rounding, -from_zero[name], step)
-        if separable and rule._decays(name):
-            decay = times(now.learning_rate, times(now.weight_decay, param))
-        return Move(param, grads[name], now.learning_rate, step, decay)
+        if separable and ctx.leaf(rule, name).decays:
+            decay = rate * times(now.weight_decay, param)
+        return Move(param, grads[name], rate, step, decay)
 
     moves = {name: move(name, param) for name, param in params.items()}
-    return moves, stepped._with(weight_decay=rule.weight_decay) if separable else stepped
+    return moves, evolve(stepped, weight_decay=rule.weight_decay) if separable else stepped
 
 
-class Cautious(AbstractModifier):
+class Cautious(AbstractModifier[Inner, Slots]):
     r"""Step only in the coordinates where the rule's step $u$ agrees with the gradient.
 
     $$\phi = [u \odot g > 0], \qquad
@@ -106,15 +109,15 @@ class Cautious(AbstractModifier):
         ```
     """
 
-    def _modified(self, move: Move, name: str) -> Move:
+    def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move:
         # Signs, since a product of two small numbers can underflow.
         agrees = real_product(jnp.sign(move.step), jnp.sign(move.grad)) > 0
         mask = agrees.astype(move.step.real.dtype)
-        share = jnp.mean(mask, self._layout.trainable[name].axes.layer, keepdims=True)
+        share = jnp.mean(mask, leaf.axes.layer, keepdims=True)
         return move._replace(step=move.step * mask / jnp.maximum(share, 1e-3))
 
 
-class CautiousDecay(AbstractModifier):
+class CautiousDecay(AbstractModifier[Inner, Slots]):
     r"""Decay only the coordinates that the rule's step $u$ also moves toward zero.
 
     $$\theta \leftarrow \theta - \eta \left(u + \lambda [u \odot \theta \ge 0] \odot \theta\right)$$
@@ -136,13 +139,13 @@ class CautiousDecay(AbstractModifier):
                 f"Lion or Muon. This {type(rule).__name__} has none."
             )
 
-    def _modified(self, move: Move, name: str) -> Move:
+    def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move:
         agrees = real_product(jnp.sign(move.step), jnp.sign(move.param)) >= 0
         return move._replace(decay=jnp.where(agrees, move.decay, 0))
 
 
-class Hyperball(AbstractModifier):
-    r"""Keep each weight matrix at its initial norm $R$, and move it by a fixed share of that.
+class Hyperball(AbstractModifier[Inner, Radius]):
+    r"""Keep each weight matrix at its starting norm $R$, and move it by a fixed share of that.
 
     $$W \leftarrow R \, \mathcal{N}\big(W - \eta R \, \mathcal{N}(u)\big), \qquad
     \mathcal{N}(X) = X / \lVert X \rVert_F$$
@@ -162,16 +165,18 @@ class Hyperball(AbstractModifier):
         ```
     """
 
-    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
+    exact_slots = ("radius",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Radius:
         is_matrix = leaf.role in (Role.MATRIX, Role.OTHER) and leaf.axes.inputs
         return {"radius": norm(param, leaf.axes.layer)} if is_matrix else {}
 
-    def _modified(self, move: Move, name: str) -> Move:
-        if (radius := self._slot("radius").get(name)) is None:
+    def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move:
+        if (radius := state.get("radius")) is None:
             return move
 
         def on_sphere(x: Array) -> Array:
-            return x * divide(radius, norm(x, self._layout.trainable[name].axes.layer))
+            return x * divide(radius, norm(x, leaf.axes.layer))
 
         target = on_sphere(move.param - times(move.rate, on_sphere(move.step)))
         return move._replace(

@@ -1,25 +1,30 @@
 """Gradient accumulation."""
 
+from typing import Self, TypedDict
+from .._engine import Context, option, tracked, Hyper, required_hyper, Leaf, AbstractWrapper, Inner
+from .._math import run_if, select, divide, times, total, show, Count, Flag, Named, Scalar, Tensor
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .._core.annotations import Count, Flag, Named, Slots
-from .._core.hyper import Hyper, hyper, show
-from .._core.leaf import Leaf
-from .._core.objective import Context
-from .._core.part import Trait, tracked
-from .._core.wrapper import AbstractWrapper, apply_if, refuse, refuse_loss_evaluation
 
 
-class MultiSteps(AbstractWrapper):
+from .refusals import ONE_LOSS, USES_LOSS
+
+
+class Accumulator(TypedDict):
+    acc_grads: Tensor
+
+
+class MultiSteps(AbstractWrapper[Inner, Accumulator]):
     """Gather `every_k` gradients, then hand their mean to `inner` as one.
 
-    In between, the parameters come back bit for bit and `inner` does not run.
+    In between, the parameters come back bit for bit and `inner` does not run. With
+    `step(..., weight=n)` the mean, or the sum, is weighted.
 
     Attributes:
         every_k: An integer, or a function of the number of updates so far.
@@ -38,62 +43,77 @@ class MultiSteps(AbstractWrapper):
         ```
     """
 
-    every_k: Hyper = hyper(at_least=1, integer=True)
+    every_k: Hyper = required_hyper(at_least=1, integer=True)
     _: KW_ONLY
-    use_grad_mean: bool = eqx.field(static=True, default=True)
-    should_skip: Callable | None = eqx.field(static=True, default=None)
+    use_grad_mean: bool = option(True)
+    should_skip: Callable | None = option(None)
 
     has_updated: Bool[Array, ""] = tracked(False)
     mini_step: Count = tracked(0)
+    _weight: Scalar = tracked(0.0)  # of the gradients that are waiting
+    _holds_sum: Bool[Array, ""] = tracked(False)  # `use_grad_mean` may change while they wait
+    _value: Scalar | None = tracked(None)  # their loss, if a part within needs it
 
-    def __check_init__(self) -> None:
-        refuse(
-            self,
-            Trait.SEARCHES,
-            "it would judge the step of many batches on one",
-            "Sum the batches within the loss instead.",
-        )
-        refuse_loss_evaluation(self)
+    moves_weights, elementwise, exact_slots = False, True, ("acc_grads",)
+    refuses = {
+        "searches": ("it would judge the step of many batches on one", ONE_LOSS),
+        "hvp": ("it would see the curvature of one batch only", ONE_LOSS),
+    } | USES_LOSS
 
-    def _traits(self) -> Trait:
-        return Trait.ACCUMULATES | (Trait.NONE if self.should_skip is None else Trait.GUARDS)
+    @property
+    def traits(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("accumulates",) if self.should_skip is None else ("accumulates", "guards")
 
-    def _init_leaf(self, param: Array, leaf: Leaf) -> Slots:
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Accumulator:
         return {"acc_grads": jnp.zeros_like(param)}
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        accepted = self._accepts(grads, context)
-        params, opt, applied = apply_if(accepted, self, grads, params, context, MultiSteps._gather)
-        return params, opt._with(has_updated=applied), applied
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self.evolve(_value=jnp.zeros((), float) if self.within("value") else None)
 
-    def _accepts(self, grads: Named, context: Context) -> Flag:
+    def upgrade(self, ctx: Context) -> dict[str, Array]:
+        return {"weight": self.mini_step.astype(float), "holds_sum": jnp.array(not self.use_grad_mean)}
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        accepted = self._accepts(grads, ctx)
+        weight = 1.0 if ctx.weight is None else ctx.weight
+        total = self._weight + weight
+        # A running mean cannot overflow, as a sum of finite gradients can.
+        unit = divide(jnp.ones_like(total), total) if self.use_grad_mean else jnp.ones_like(total)
+        kept, share = jnp.where(self._holds_sum, 1, self._weight) * unit, weight * unit
+        _, opt = ctx.map(self, MultiSteps._gather, grads, kept, share, when=accepted)
+        value = None if self._value is None else _blend(self._value, kept, ctx.value, share)
+
+        is_full = accepted & (self.mini_step + 1 >= self.every_k)
+        gathered, passed = ctx.slot(opt, "acc_grads"), None if ctx.weight is None else total
+        params, inner, applied = ctx.run(self.inner, gathered, params, is_full, value=value, weight=passed)
+        emptied = run_if(is_full, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
+
+        waiting = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}
+        waiting = select(accepted, waiting, {name: getattr(self, name) for name in waiting})
+        opt = ctx.with_slots(opt, acc_grads=emptied).evolve(
+            inner=inner,
+            has_updated=applied,
+            _holds_sum=jnp.where(accepted, not self.use_grad_mean, self._holds_sum),
+            **jax.tree.map(lambda x: jnp.where(is_full, 0, x), waiting),
+        )
+        return params, opt, applied
+
+    def _gather(
+        self, grad: Tensor, kept: Scalar, share: Scalar, state: Accumulator, leaf: Leaf
+    ) -> tuple[Tensor, Accumulator]:
+        return grad, {"acc_grads": _blend(state["acc_grads"], kept, grad, share)}
+
+    def _accepts(self, grads: Named, ctx: Context) -> Flag:
         if self.should_skip is None:
             return True
-        verdict = self.should_skip(self._layout.as_tree(context.structure, grads))
+        verdict = self.should_skip(ctx.as_model(grads))
         if not (isinstance(verdict, tuple) and len(verdict) == 2 and jnp.shape(verdict[0]) == ()):
             raise TypeError(
                 f"should_skip must return (skip, info) with a scalar skip, not {show(verdict)}."
             )
         return jnp.logical_not(verdict[0])
 
-    def _gather(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        seen = self.mini_step + 1
 
-        def gathered(old: Array, grad: Array) -> Array:
-            # A running mean cannot overflow, as a sum of finite gradients can.
-            share = 1 / seen.astype(old.real.dtype)
-            return (1 - share) * old + share * grad if self.use_grad_mean else old + grad
-
-        acc_grads = {name: gathered(x, grads[name]) for name, x in self._slot("acc_grads").items()}
-        opt = self._with_slots(acc_grads=acc_grads)._with(mini_step=seen)
-        is_full = opt.mini_step >= self._at(self.count).every_k
-        return apply_if(is_full, opt, {}, params, context, MultiSteps._release)
-
-    def _release(self, _: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        grads = self._slot("acc_grads")
-        params, inner, applied = self.inner._apply(grads, params, context)
-        opt = self._with_slots(acc_grads={name: jnp.zeros_like(x) for name, x in grads.items()})
-        return params, opt._with(inner=inner, mini_step=jnp.zeros_like(self.mini_step)), applied
-
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return {"has_updated": self.has_updated, "mini_step": self.mini_step}
+def _blend(old: Array, kept: Scalar, new: Array, share: Scalar) -> Array:
+    """A batch of weight 0 adds nothing, though its mean gradient may be 0 / 0."""
+    return times(kept, old) + times(share, jnp.where(share == 0, 0, new))

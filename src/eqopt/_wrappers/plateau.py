@@ -1,21 +1,17 @@
 """Lower the learning rate when a validation metric stalls."""
 
+from typing import Self
+from .._engine import Context, tracked, Hyper, hyper, AbstractWrapper, Inner
+from .._math import times, Count, Flag, Named, Scalar
 import math
 from dataclasses import KW_ONLY
-from typing import Any, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.annotations import Count, Flag, Named, Scalar
-from .._core.hyper import Hyper, hyper
-from .._core.numerics import times
-from .._core.objective import Context
-from .._core.part import Trait, tracked
-from .._core.wrapper import AbstractWrapper
 
 
-class ReduceOnPlateau(AbstractWrapper):
+class ReduceOnPlateau(AbstractWrapper[Inner]):
     """Scale every learning rate within by `factor` when the observed value stalls.
 
     Feed it with `opt = opt.observe(value)`. An improvement is a value below
@@ -40,37 +36,32 @@ class ReduceOnPlateau(AbstractWrapper):
     cooldown: Hyper = hyper(0, at_least=0, integer=True)
     min_scale: Hyper = hyper(0.0, at_least=0, at_most=1)
 
-    _scale: Scalar = tracked(1.0)
+    plateau_scale: Scalar = tracked(1.0, key="scale")
     _best: Scalar = tracked(math.inf)
     _stalled: Count = tracked(0)
     _cooling: Count = tracked(0)
 
-    def _traits(self) -> Trait:
-        return Trait.LISTENS
+    moves_weights = False
 
-    def _observe(self, value: Any) -> Self:
-        now, best = self._at(self.count), self._best
-        value = jnp.asarray(value).astype(best.dtype)
-        margin = jnp.where(jnp.isfinite(best), times(now.rtol, jnp.abs(best)), 0)
+    def listen(self, value: Scalar) -> Self:
+        best, scale = self._best, self.plateau_scale
+        value = value.astype(best.dtype)
+        margin = jnp.where(jnp.isfinite(best), times(self.rtol, jnp.abs(best)), 0)
         improves = value < best - margin
         stalled = jnp.where(improves | (self._cooling > 0), 0, self._stalled + 1)
-        cuts = stalled > now.patience
-        cut = jnp.maximum(times(now.factor, self._scale), now.min_scale.astype(best.dtype))
-        return self._with(
-            _scale=jnp.where(cuts, cut, self._scale),
+        cuts = stalled > self.patience
+        cut = jnp.maximum(times(self.factor, scale), self.min_scale.astype(scale.dtype))
+        return self.evolve(
+            plateau_scale=jnp.where(cuts, cut, scale),
             _best=jnp.where(improves, value, best),
             _stalled=jnp.where(cuts, 0, stalled),
-            _cooling=jnp.where(cuts, now.cooldown, jnp.maximum(self._cooling - 1, 0)),
+            _cooling=jnp.where(cuts, self.cooldown, jnp.maximum(self._cooling - 1, 0)),
         )
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        return super()._apply(grads, params, context.scaled_by(self._scale))
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        params, inner, applied = ctx.run(self.inner, grads, params, rates=self.plateau_scale)
+        return params, self.evolve(inner=inner), applied
 
-    def _own_metrics(self, count: Count) -> dict[str, Array]:
-        return {"plateau_scale": self._scale}
-
-    def _metrics(self, count: Count) -> dict[str, Array]:
-        return {
-            key: times(self._scale, x) if key.rpartition("/")[2] == "learning_rate" else x
-            for key, x in super()._metrics(count).items()
-        }
+    def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
+        rates = (key for key in metrics if key.rpartition("/")[2] == "learning_rate")
+        return metrics | {key: times(self.plateau_scale, metrics[key]) for key in rates}

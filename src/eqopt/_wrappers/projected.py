@@ -1,24 +1,22 @@
 """Constrained optimisation by projection."""
 
+from typing import Any, Self
+from .._engine import Selector, Context, option, selector, AbstractWrapper, Inner
+from .._math import Named
+from collections.abc import Iterable
 from dataclasses import KW_ONLY
-from typing import Self
 
 import equinox as eqx
 
-from .._core.annotations import Flag, Named
-from .._core.control import select
-from .._core.hyper import show
-from .._core.objective import Context
-from .._core.part import Trait
-from .._core.selectors import Catalogue, Selection, Selector, selector
-from .._core.wrapper import AbstractWrapper, refuse_owners_of_weights
 from ..projections import AbstractProjection
 
 
-class Projected(AbstractWrapper):
+class Projected(AbstractWrapper[Inner]):
     """After each update, move the parameters to the nearest point of a set.
 
-    The constraint holds from the first update on, and for `eval_params` too.
+    The constraint holds from the first update on, and for `eval_params` too. On a ball or
+    a simplex, a rule that scales each coordinate, as `Adam` does, stops short of the
+    constrained minimum; `SGD` does not.
 
     Attributes:
         projection: One of `eqopt.projections`.
@@ -33,43 +31,25 @@ class Projected(AbstractWrapper):
     """
 
     projection: AbstractProjection
-    on: Selector | None = selector()
+    on: Selector = selector()
     _: KW_ONLY
-    separately: bool = eqx.field(static=True, default=False)
+    separately: bool = option(False)
 
-    def __check_init__(self) -> None:
-        refuse_owners_of_weights(self)
+    def start(self, params: Named, ctx: Context) -> Self:
+        # What it picks may be frozen for now, but not all in the hands of another group.
+        picked = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
+        if self.on is not None and (not self.on or (picked and not self._names(params))):
+            raise ValueError("Projected's on matches no parameter of its own.")
+        return self
 
-    def _traits(self) -> Trait:
-        return Trait.MOVES_WEIGHTS
 
-    def _canonical(self) -> Self:
-        return self._with(projection=self.projection._canonical())
-
-    def _resolved(self, catalogue: Catalogue) -> Self:
-        opt = super()._resolved(catalogue)
-        if isinstance(opt.on, Selection):
-            # What it picks may be frozen for now, but not all in the hands of another group.
-            picked = opt.on.names & catalogue.trainable
-            if not opt.on.names or (picked and picked.isdisjoint(self._layout.trainable)):
-                raise ValueError(
-                    f"Projected's on: {show(self.on)} matches no parameter of its own."
-                )
-        return opt
-
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        params, opt, applied = super()._apply(grads, params, context)
-        return select(applied, self._projected(params), params), opt, applied
-
-    def _feasible(self, params: Named) -> Named:
-        return self._projected(super()._feasible(params))
-
-    def _projected(self, params: Named) -> Named:
-        projection, facts = self.projection._at(self.count), self._layout.trainable
-        names = [n for n in facts if not isinstance(self.on, Selection) or n in self.on.names]
-        params = dict(params)
+    def constrain(self, params: Named, ctx: Context) -> Named:
+        names = self._names(params)
         for group in filter(None, [[name] for name in names] if self.separately else [names]):
-            params |= projection._project(
-                {n: params[n] for n in group}, {n: facts[n].dtype for n in group}
-            )
+            dtypes = {name: ctx.parameters[name].dtype for name in group}
+            params = params | self.projection.project({n: params[n] for n in group}, dtypes)
         return params
+
+    def _names(self, among: Iterable[str]) -> list[str]:
+        on: Any = self.on
+        return [name for name in among if on is None or name in on]
