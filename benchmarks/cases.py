@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from eqopt._core import optimizer as core_optimizer
 
 import eqopt
 from eqopt import Storage
-from eqopt._core import optimizer as core_optimizer
 
 from .timing import Comparison, Timer, interleave, looping
 

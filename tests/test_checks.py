@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from eqopt._core import checks, optimizer
 from hypothesis import given
 from hypothesis import strategies as st
 
 import eqopt
-from eqopt._core import checks, optimizer
 
 from .support import assert_same_bits, gradient_like, mlp
 

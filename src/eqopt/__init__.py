@@ -1,15 +1,30 @@
 """Optimizers for Equinox: immutable, checked at trace time, and fast."""
 
 from . import projections, schedules, testing, tree, utils
-from ._checkpoint.trees import load, save
-from ._core.hyper import Hyper, OptionalHyper, hyper
-from ._core.leaf import Axes, Leaf, Role
-from ._core.optimizer import AbstractOptimizer
-from ._core.rule import AbstractRule
-from ._core.selectors import Selector, selector
-from ._core.storage import Storage
-from ._core.transform import AbstractTransform
-from ._interop import FromOptax, to_optax
+from ._engine import (
+    AbstractOptimizer,
+    AbstractRule,
+    AbstractTransform,
+    AbstractTreeRule,
+    AbstractTreeTransform,
+    AbstractWrapper,
+    Axes,
+    Carry,
+    Context,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Role,
+    Selector,
+    Storage,
+    hyper,
+    option,
+    required_hyper,
+    selector,
+    tracked,
+)
+from ._io.optax import FromOptax, to_optax
+from ._io.trees import load, save
 from ._rules.adafactor import Adafactor
 from ._rules.adagrad import FTRL, Adagrad, ProximalAdagrad
 from ._rules.adam import Adam, AdamW, LazyAdam, NAdam
@@ -26,7 +41,7 @@ from ._rules.shampoo import Shampoo
 from ._rules.signs import Lion, Rprop
 from ._rules.sm3 import SM3
 from ._rules.soap import SOAP
-from ._search.stored import value_and_grad_from_state
+from ._solve.stored import value_and_grad_from_state
 from ._transforms.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByValue
 from ._transforms.elementwise import Scale, ZeroNans
 from ._transforms.momentum import Ema, ScaleByAdam, Trace
@@ -56,6 +71,9 @@ __all__ = [
     "AbstractOptimizer",
     "AbstractRule",
     "AbstractTransform",
+    "AbstractTreeRule",
+    "AbstractTreeTransform",
+    "AbstractWrapper",
     "AdEMAMix",
     "AdaBelief",
     "Adadelta",
@@ -71,12 +89,14 @@ __all__ = [
     "AverageWeights",
     "Axes",
     "Backtracking",
+    "Carry",
     "Cautious",
     "CautiousDecay",
     "Centralize",
     "Chain",
     "ClipByGlobalNorm",
     "ClipByValue",
+    "Context",
     "Ema",
     "FromOptax",
     "Groups",
@@ -114,7 +134,9 @@ __all__ = [
     "ZeroNans",
     "hyper",
     "load",
+    "option",
     "projections",
+    "required_hyper",
     "save",
     "schedules",
     "selector",
@@ -122,6 +144,7 @@ __all__ = [
     "skip_not_finite",
     "testing",
     "to_optax",
+    "tracked",
     "tree",
     "utils",
     "value_and_grad_from_state",

@@ -18,7 +18,19 @@ from jaxtyping import Array, ArrayLike, Float
 from ._engine.fields import altered
 from ._engine.hyper import Hyper, hyper
 from ._engine.tunable import Tunable
-from ._math import Named, Scalar, divide, dtype_of, global_norm, is_complex, is_half, is_traced, times, total, widest_real_dtype
+from ._math import (
+    Named,
+    Scalar,
+    divide,
+    dtype_of,
+    global_norm,
+    is_complex,
+    is_half,
+    is_traced,
+    times,
+    total,
+    widest_real_dtype,
+)
 from ._math.rounding import round_with
 
 __all__ = ["Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -10,13 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._core.annotations import checked
-from ._core.arrays import is_complex, is_half, working_dtype
-from ._core.hyper import domains
-from ._core.numerics import abs2, total
-from ._core.optimizer import AbstractOptimizer
-from ._core.part import Trait
-from ._core.storage import Storage
+from ._engine import AbstractOptimizer, Storage
+from ._engine.fields import altered, domains
+from ._engine.stack import having, map_parts
+from ._math import abs2, is_complex, is_half, total, working_dtype
+from ._math.types import checked
 
 __all__ = ["CHECKS", "check_optimizer"]
 
@@ -86,7 +84,7 @@ def _loss(params: Any) -> Any:
 
 
 def _advance(params: Any, opt: Any, loss: Callable = _loss) -> tuple[Any, Any]:
-    if opt._having(Trait.NEEDS_LOSS | Trait.SCALES_LOSS):
+    if having(opt, "uses_loss", "value", "hvp"):
         return opt.descend(loss, params)[:2]
     return opt.step(eqx.filter_grad(loss)(params), params)
 
@@ -263,7 +261,7 @@ class _Suite:
         opt, w = self._template.init(params), params["w"]
 
         def step(opt: Any, grads: Any, params: Any) -> None:
-            if opt._having(Trait.NEEDS_LOSS):
+            if having(opt, "loss", "residuals", "value", "hvp"):
                 opt.descend(_loss, params, value_and_grad=(1.0, grads))
             else:
                 opt.step(grads, params)
@@ -300,9 +298,9 @@ class _Suite:
         def scale(_: str, part: Any) -> Any:
             if "learning_rate" not in domains(part) or callable(part.learning_rate):
                 return part
-            return part._with(learning_rate=factor * float(part.learning_rate))
+            return altered(part, learning_rate=factor * float(part.learning_rate))
 
-        return self._template._map_parts(scale)
+        return map_parts(self._template, scale)
 
     def _check_dtypes(self, params: dict[str, Any]) -> None:
         opt = self._template.init(params)

@@ -18,14 +18,23 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
-from ._core import numerics
-from ._core.annotations import Named, Scalar, Tree
-from ._core.arrays import dtype_of, is_array, is_complex, promoted, working_dtype
-from ._core.hyper import Domain
-from ._core.layout import survey
-from ._core.mismatch import DtypeRule, complain, differences, same_kind
-from ._core.paths import Flat
-from ._core.storage import Storage
+from ._engine.hyper import Domain
+from ._math import (
+    Named,
+    Scalar,
+    Tree,
+    countable,
+    dtype_of,
+    is_array,
+    is_complex,
+    is_whole,
+    numerics,
+    promoted,
+    working_dtype,
+)
+from ._model.layout import survey
+from ._model.mismatch import DtypeRule, complain, differences, same_kind
+from ._model.paths import Flat
 
 __all__ = [
     "add_scalar_mul",
@@ -52,7 +61,7 @@ def l2_norm(tree: PyTree) -> Scalar:
         size = eqopt.tree.l2_norm(grads)
         ```
     """
-    return _global_norm(list(_Parameters(_countable(tree)).named.values()))
+    return _global_norm(list(_Parameters(countable(tree)).named.values()))
 
 
 def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
@@ -65,7 +74,7 @@ def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
     """
     limit = _LIMIT.convert(_scalar("clip_grads", "max_norm", max_norm))
     _LIMIT.check("max_norm", limit)
-    params = _Parameters(_countable(tree))
+    params = _Parameters(countable(tree))
     return params.write(_clipped(params.named, limit))
 
 
@@ -80,7 +89,7 @@ def add_scalar_mul(a: Tree, scalar: ArrayLike, b: PyTree) -> Tree:
         ```
     """
     factor = jnp.asarray(_scalar("add_scalar_mul", "scalar", scalar))
-    params = _Parameters(_countable(a))
+    params = _Parameters(countable(a))
     others = params.matching("add_scalar_mul", _without_gaps_of(a, b), _can_hold)
     complain(
         "add_scalar_mul cannot add a complex multiple to a real array",
@@ -100,7 +109,7 @@ def vdot(a: PyTree, b: PyTree) -> Inexact[Array, ""]:
         alignment = eqopt.tree.vdot(model, grads)
         ```
     """
-    params, b = _Parameters(_countable(a)), _countable(b)
+    params, b = _Parameters(countable(a)), countable(b)
     return _inner_product(params.named, params.matching("vdot", b, _is_inexact))
 
 
@@ -141,7 +150,7 @@ def zeros_like(tree: Tree) -> Tree:
         {
             site.path: jnp.zeros_like(leaf, dtype_of(leaf))
             for site, leaf in params.flat
-            if site.path in paths or (_is_whole(leaf) and not _has_module(site.ancestors))
+            if site.path in paths or (is_whole(leaf) and not _has_module(site.ancestors))
         }
     )
 
@@ -204,7 +213,7 @@ class _Parameters:
 
     def __init__(self, tree: PyTree):
         self.flat = Flat(tree)
-        self.layout, _ = survey(self.flat, None, None, Storage())
+        self.layout, _ = survey(self.flat)
         self.specs, self.named = self.layout.trainable, self.layout.read(self.flat)
 
     def matching(self, function: str, other: PyTree, dtypes_fit: DtypeRule) -> Named:
@@ -216,14 +225,6 @@ class _Parameters:
 
     def write(self, named: Named) -> Any:
         return self.layout.write(self.flat, named)
-
-
-def _countable(tree: PyTree) -> PyTree:
-    """A tree of nothing but integers is meant as numbers, not as a model without parameters."""
-    flat = Flat(tree)
-    if flat.structure.has_modules or not all(_is_whole(x) or type(x) is int for x in flat.leaves):
-        return tree
-    return jax.tree.map(lambda x: jnp.asarray(x).astype(float), tree)
 
 
 _global_norm = jax.jit(numerics.global_norm, inline=True)
@@ -276,10 +277,6 @@ def _is_inexact(expected: Any, found: Any) -> bool:
 
 def _can_hold(expected: Any, found: Any) -> bool:
     return is_complex(expected.dtype) or not is_complex(dtype_of(found))
-
-
-def _is_whole(leaf: Any) -> bool:
-    return is_array(leaf) and (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.integer))
 
 
 def _has_module(nodes: Iterable[Any]) -> bool:

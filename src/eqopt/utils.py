@@ -13,11 +13,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
 
-from ._core.annotations import Tensor, Tree
-from ._core.arrays import is_complex, is_traced, promoted, working_dtype
-from ._core.mismatch import complain
-from ._core.numerics import safe_sqrt
-from ._core.paths import Flat
+from ._math import Tensor, Tree, is_complex, is_traced, promoted, safe_sqrt, working_dtype
+from ._model.mismatch import complain
+from ._model.paths import Flat
 
 __all__ = [
     "MultiNormalDiagFromLogScale",

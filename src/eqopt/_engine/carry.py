@@ -158,7 +158,9 @@ class _Transfer:
                 self._lost["the state", "Keep that part to keep it."].append(type(part).__name__)
         count = self._carry.opt.count
         if self._lost and (is_traced(count) or np.any(count)):
-            lines = (f"{what} ({some(names)}). {mend}" for (what, mend), names in self._lost.items())
+            lines = (
+                f"{what} ({some(names)}). {mend}" for (what, mend), names in self._lost.items()
+            )
             warnings.warn("carry drops " + "\nIt also drops ".join(lines), stacklevel=5)
 
     def _slots_for(

@@ -37,7 +37,9 @@ def update(
     _check(part, grads, params, value, weight, objective)
     layout, is_transform = part._layout, kind_of(part) == "transform"
 
-    def run(part: AnyPart, raw: Named, stored: Any, value: Any, weight: Any) -> tuple[Named, AnyPart]:
+    def run(
+        part: AnyPart, raw: Named, stored: Any, value: Any, weight: Any
+    ) -> tuple[Named, AnyPart]:
         scale = loss_scale(part)
         grads = weights.working_grads(layout, raw, scale if scaled else None)
         params: Any = None

@@ -57,7 +57,9 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
             newer |= {key: expected[key] for key in keys if key not in saved}
     complain(
         f"{source} does not fit this {type(like).__name__}",
-        differences(*({k: _outline(x) for k, x in d.items()} for d in (expected, saved | newer)), same_kind),
+        differences(
+            *({k: _outline(x) for k, x in d.items()} for d in (expected, saved | newer)), same_kind
+        ),
         "Construct the optimizer, and init it, as in the run that saved this state. "
         "Only a Storage with compensated rounding has remainders.",
     )
@@ -148,7 +150,10 @@ def _reshaped_for(part: Part, prefix: str, saved: Mapping[str, Any]) -> Part:
         if key.startswith(f"{prefix}joined/") and index.isdecimal() and name in part._plan.specs:
             shape = part._layout.params[name].shape
             by_row = batch + shape[:1] + (1,) * (len(shape) - 1)
-            cohorts[name], shapes[int(index)] = int(index), by_row if np.shape(x) == by_row else batch
+            cohorts[name], shapes[int(index)] = (
+                int(index),
+                by_row if np.shape(x) == by_row else batch,
+            )
     if shapes.keys() != set(range(len(shapes))):
         return part  # the keys will not fit
     plan = dataclasses.replace(part._plan, cohorts=cohorts)

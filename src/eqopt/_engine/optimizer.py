@@ -57,13 +57,40 @@ class AbstractOptimizer(Part):
     if TYPE_CHECKING:
         # A ParamSpec allows no keyword of ours beside those of the loss.
         @overload
-        def descend(self, loss_fn: Callable[Concatenate[Tree, Arguments], ArrayLike], params: Tree, *args: Arguments.args, **kwargs: Arguments.kwargs) -> tuple[Tree, Self, Array]: ...
+        def descend(
+            self,
+            loss_fn: Callable[Concatenate[Tree, Arguments], ArrayLike],
+            params: Tree,
+            *args: Arguments.args,
+            **kwargs: Arguments.kwargs,
+        ) -> tuple[Tree, Self, Array]: ...
         @overload
-        def descend(self, loss_fn: Callable[..., tuple[ArrayLike, Aux]], params: Tree, *args: Any, has_aux: Literal[True], **kwargs: Any) -> tuple[Tree, Self, tuple[Array, Aux]]: ...
+        def descend(
+            self,
+            loss_fn: Callable[..., tuple[ArrayLike, Aux]],
+            params: Tree,
+            *args: Any,
+            has_aux: Literal[True],
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, tuple[Array, Aux]]: ...
         @overload
-        def descend(self, loss_fn: Callable[..., Any], params: Tree, *args: Any, has_aux: bool, **kwargs: Any) -> tuple[Tree, Self, Any]: ...
+        def descend(
+            self,
+            loss_fn: Callable[..., Any],
+            params: Tree,
+            *args: Any,
+            has_aux: bool,
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, Any]: ...
         @overload
-        def descend(self, loss_fn: Callable[..., Any], params: Tree, *args: Any, value_and_grad: object, **kwargs: Any) -> tuple[Tree, Self, Array]: ...
+        def descend(
+            self,
+            loss_fn: Callable[..., Any],
+            params: Tree,
+            *args: Any,
+            value_and_grad: object,
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, Array]: ...
 
     def descend(
         self,

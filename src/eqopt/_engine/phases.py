@@ -14,7 +14,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._math import Count, Flag, Named, Slots, all_finite, increment, is_traced, run_if, select, times, widest_real_dtype
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Slots,
+    all_finite,
+    increment,
+    is_traced,
+    run_if,
+    select,
+    times,
+    widest_real_dtype,
+)
 from .fields import altered, domains
 from .leaf import Leaf
 from .returns import adopted, arrays_like

@@ -51,7 +51,9 @@ def adopted(part: AnyPart, new: Any, method: str, runs: Iterable[Run] = ()) -> A
             f"{method} dropped the state that ctx.run or ctx.map returned. Keep it, as in "
             "params, opt = ctx.map(self, ...) and opt.evolve(inner=inner)."
         )
-    before, after = ({n: getattr(x, n) for n in ("state", *tracked_keys(part))} for x in (part, new))
+    before, after = (
+        {n: getattr(x, n) for n in ("state", *tracked_keys(part))} for x in (part, new)
+    )
     old, structure = jax.tree.flatten(before)
     found, found_structure = jax.tree.flatten(after)
     if structure != found_structure or not all(map(_is_same, old, found)):

@@ -15,7 +15,15 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from .._math import Named, dtype_of, is_traced, placed_like
-from .._state.placement import AxisMap, as_auto, mesh_of, placement_of, same_shardings, slot_spec, spec_of
+from .._state.placement import (
+    AxisMap,
+    as_auto,
+    mesh_of,
+    placement_of,
+    same_shardings,
+    slot_spec,
+    spec_of,
+)
 from .fields import altered
 from .stack import children, map_parts
 

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from .part import AnyPart, Part
 
 
-def with_fresh_slots(part: AnyPart, params: Named, placed: Named, exact: Collection[str]) -> AnyPart:
+def with_fresh_slots(
+    part: AnyPart, params: Named, placed: Named, exact: Collection[str]
+) -> AnyPart:
     """`placed` are the caller's own arrays, and `exact` names those not to compress."""
     held: dict[str, dict[str, Held]] = {name: {} for name in part._layout.trainable}
     copies: set[str] = set()

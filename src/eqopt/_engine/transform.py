@@ -48,7 +48,9 @@ class AbstractTransform(Part, Generic[State]):
             raise TypeError(
                 f"{type(self).__name__} needs the parameters: call update(grads, params)."
             )
-        new, transform = driver.compiled_update(self, layout.read(gradient), named, None, None, gradient.structure, False)
+        new, transform = driver.compiled_update(
+            self, layout.read(gradient), named, None, None, gradient.structure, False
+        )
         return layout.write(gradient, new), transform
 
     @abc.abstractmethod

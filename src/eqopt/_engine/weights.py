@@ -6,7 +6,22 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
-from .._math import Flag, Named, Scalar, as_weak_as, cast, conjugate, is_half, is_traced, noise, rounding, select, some, times, working_dtype
+from .._math import (
+    Flag,
+    Named,
+    Scalar,
+    as_weak_as,
+    cast,
+    conjugate,
+    is_half,
+    is_traced,
+    noise,
+    rounding,
+    select,
+    some,
+    times,
+    working_dtype,
+)
 from .._model.layout import Layout
 from .._model.mismatch import complain, differences, same_kind
 from .fields import altered

@@ -1,6 +1,5 @@
 """The base class of optimizers that are built around another."""
 
-import abc
 from typing import Any, Generic, Self, cast
 
 from typing_extensions import TypeVar
@@ -57,7 +56,10 @@ class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
             for part in self.within(tag):
                 reason, mend = (reason, None) if isinstance(reason, str) else reason
                 name = type(part).__name__
-                swap, drop = f"Put it outside: {name}({outer}(...)).", f"Use {name} without {outer}."
+                swap, drop = (
+                    f"Put it outside: {name}({outer}(...)).",
+                    f"Use {name} without {outer}.",
+                )
                 mend = mend or (swap if children(part) else drop)
                 raise TypeError(f"{name} cannot go inside {outer}: {reason}. {mend}")
 

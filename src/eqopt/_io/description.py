@@ -4,26 +4,28 @@ import zlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .._core.entries import setting_entries
-from .._core.hyper import Tunable, arguments
-from .._core.part import Part
-from .._core.selectors import Selection
+from .._engine.entries import setting_entries
+from .._engine.fields import arguments
+from .._engine.part import Part
+from .._engine.stack import parts
+from .._engine.tunable import Tunable, held
+from .._model.selectors import Selection
 
 
 def describe(outermost: Part) -> dict[str, Any]:
     return {
-        "classes": {prefix: type(part).__name__ for prefix, part in outermost._walk()},
+        "classes": {prefix: type(part).__name__ for prefix, part in parts(outermost)},
         "options": {
-            key: text for prefix, part in outermost._walk() for key, text in _options(part, prefix)
+            key: text for prefix, part in parts(outermost) for key, text in _options(part, prefix)
         },
         "parameters": {
-            prefix: _checksum(part._layout.trainable) for prefix, part in outermost._walk()
+            prefix: _checksum(part._layout.trainable) for prefix, part in parts(outermost)
         },
         "hyperparameters": list(setting_entries(outermost)),
     }
 
 
-def _options(module: Tunable, prefix: str) -> Iterator[tuple[str, str]]:
+def _options(module: Tunable | Part, prefix: str) -> Iterator[tuple[str, str]]:
     """Static fields, and the classes of schedules and projections."""
     for field in arguments(module):
         key, value = prefix + field.name, getattr(module, field.name)
@@ -38,7 +40,7 @@ def _options(module: Tunable, prefix: str) -> Iterator[tuple[str, str]]:
             else {key: value}
         )
         for key, item in items.items():
-            if isinstance(item, Tunable) and not isinstance(item, Part):
+            if isinstance(item, Tunable) or field.name in held(module):
                 yield key, type(item).__name__
                 yield from _options(item, f"{key}.")
 

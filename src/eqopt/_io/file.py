@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._core.plan import Quantized
+from .._math.quantize import Quantized
 
 FORMAT_VERSION = 1
 _SCALES = "scales:"

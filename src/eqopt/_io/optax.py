@@ -1,8 +1,9 @@
 """Bridges to optax, which is imported only when one is used."""
 
 import functools
+from collections.abc import Set
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -10,19 +11,21 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 from jaxtyping import PyTree
 
-from ._core.annotations import Flag, Named, checked
-from ._core.arrays import cast, is_inexact, own_copy, working_dtype
-from ._core.fresh import holding
-from ._core.numerics import increment, times
-from ._core.objective import Context
-from ._core.optimizer import AbstractOptimizer
-from ._core.part import Trait, tracked, unset
-from ._core.paths import Flat, Structure, dotted
-from ._core.rule import AbstractTreeRule
-from ._core.selectors import Catalogue, Selector
-from ._core.storage import DEFAULT_STORAGE, Storage
-from ._core.weights import conjugate
-from .utils import extract_fns_kwargs
+from .._engine import (
+    AbstractOptimizer,
+    AbstractTreeRule,
+    Context,
+    Selector,
+    Storage,
+    option,
+    tracked,
+)
+from .._engine.stack import having
+from .._math import Named, cast, conjugate, is_inexact
+from .._math.types import checked
+from .._model.paths import Flat, dotted
+from .._state.storage import DEFAULT_STORAGE
+from ..utils import extract_fns_kwargs
 
 
 class FromOptax(AbstractTreeRule):
@@ -48,110 +51,96 @@ class FromOptax(AbstractTreeRule):
 
     tx: Any = eqx.field(static=True)
     _: KW_ONLY
-    needs_loss: bool = eqx.field(static=True, default=False)
+    needs_loss: bool = option(False)
 
     _shared: dict[str, Any] = tracked(None)  # the state that belongs to no one parameter
-    # The model's, during init only.
-    _structure: Structure = eqx.field(init=False, repr=False, default_factory=unset, static=True)
 
-    _has_usual_slots: ClassVar[bool] = False
-
-    def _check_together(self) -> None:
+    def __check_init__(self) -> None:
         if not all(callable(getattr(self.tx, method, None)) for method in ("init", "update")):
             raise TypeError(
                 f"FromOptax takes a transformation, such as optax.adam(1e-3), not {self.tx!r}."
             )
 
-    def _traits(self) -> Trait:
-        return Trait.NEEDS_LOSS if self.needs_loss else Trait.NONE
+    @property
+    def needs(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("loss",) if self.needs_loss else ()
 
-    def _resolved(self, catalogue: Catalogue) -> Self:
-        return self._with(_structure=catalogue.model.structure)
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self._holding(self.tx.init(ctx.as_model(params)), params, ctx)
 
-    def _start(self, params: Named) -> Self:
-        params = {
-            name: jnp.asarray(x).astype(working_dtype(jnp.result_type(x)))
-            for name, x in params.items()
-        }
-        tx_state = self.tx.init(self._layout.as_tree(self._structure, params))
-        slots, shared = {name: {} for name in params}, {}
-        for (slot, name), x in zip(self._places(tx_state), jax.tree.leaves(tx_state), strict=True):
-            (shared if name is None else slots[name])[slot] = own_copy(x)
-        return holding(self._with(_shared=shared, _structure=None), slots, params)
+    def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
+        """Says that it is no search of ours, which would refuse any other gradient."""
+        return grads
 
-    def _apply(self, grads: Named, params: Named, context: Context) -> tuple[Named, Self, Flag]:
-        def as_tree(named: Named) -> PyTree:
-            return self._layout.as_tree(context.structure, named)
-
-        def as_named(tree: PyTree) -> Named:
-            return self._layout.pick(self._layout.read(Flat(tree)))
-
-        outline = jax.eval_shape(self.tx.init, as_tree(params))
-        places = self._places(outline)
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
+        outline = jax.eval_shape(self.tx.init, ctx.as_model(params))
         old = [
-            self._shared[slot] if name is None else self.state[slot][name] for slot, name in places
+            self._shared[slot] if name is None else self.state[slot][name]
+            for slot, name in self._places(outline, params, ctx)
         ]
         extras = {}
-        if self.needs_loss and (start := context.start) is not None:
+        if self.needs_loss:
+            value, true_grads = ctx.value_and_grad()
             extras = {
-                "value": start.value,
-                "grad": as_tree({name: conjugate(x) for name, x in start.grads.items()}),
-                "value_fn": lambda tree: start.objective.value(as_named(tree)),
+                "value": value,
+                "grad": ctx.as_model({name: conjugate(x) for name, x in true_grads.items()}),
+                "value_fn": lambda tree: ctx.loss(ctx.as_named(tree)),
             }
         tx_state = jax.tree.structure(outline).unflatten(old)
-        updates, tx_state = self.tx.update(as_tree(grads), tx_state, as_tree(params), **extras)
+        updates, tx_state = self.tx.update(
+            ctx.as_model(grads), tx_state, ctx.as_model(params), **extras
+        )
+        moved = {n: params[n] + x.astype(params[n].dtype) for n, x in ctx.as_named(updates).items()}
+        return moved, self._holding(tx_state, params, ctx)
 
-        state, shared = {slot: {} for slot in self.state}, {}
-        for (slot, name), before, x in zip(places, old, jax.tree.leaves(tx_state), strict=True):
-            holder, key = (shared, slot) if name is None else (state[slot], name)
-            holder[key] = cast(x, before.dtype)
-        scale = jnp.ones(()) if context.rate_scale is None else context.rate_scale
-        params = {
-            n: params[n] + times(scale, x.astype(params[n].dtype))
-            for n, x in as_named(updates).items()
-        }
-        return params, self._with(state=state, _shared=shared, _count=increment(self.count)), True
+    def _holding(self, tx_state: PyTree, params: Named, ctx: Context) -> Self:
+        state, shared = {}, {}
+        for (slot, name), x in zip(
+            self._places(tx_state, params, ctx), jax.tree.leaves(tx_state), strict=True
+        ):
+            holder, key = (shared, slot) if name is None else (state.setdefault(slot, {}), name)
+            holder[key] = x
+        return self.evolve(state=state, _shared=shared)
 
-    def _places(self, tx_state: PyTree) -> list[tuple[str, str | None]]:
+    def _places(
+        self, tx_state: PyTree, params: Named, ctx: Context
+    ) -> list[tuple[str, str | None]]:
         """The slot and parameter of each leaf: a leaf whose path ends in a parameter's is its."""
-        names = {param.path: name for name, param in self._layout.trainable.items()}
+        names = {ctx.parameters[name].path: name for name in params}
 
         def place(path: Any, x: Any) -> tuple[str, str | None]:
             for cut in range(len(path) + 1):
                 name = names.get(jtu.keystr(path[cut:]))
                 # A bare array has no path to go by.
-                if name and (
-                    path[cut:] or jnp.shape(x) == self._layout.trainable[name].shape != ()
-                ):
+                if name and (path[cut:] or jnp.shape(x) == params[name].shape != ()):
                     return f"tx.{dotted(path[:cut])}", name
             return f"tx.{dotted(path)}", None
 
         return [place(path, x) for path, x in jax.tree.leaves_with_path(tx_state)]
 
-    def _carried(self, donor: Any, names: Any) -> Self:
-        if donor._shared.keys() != self._shared.keys():
+    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+        if old._shared.keys() != self._shared.keys():
             return self
-        if self._shared and (
-            fresh := [name for name in self._layout.trainable if name not in names]
-        ):
+        if self._shared and fresh:
             raise ValueError(
-                f"FromOptax cannot carry state while {fresh[0]} starts fresh, since optax "
+                f"FromOptax cannot carry state while {min(fresh)} starts fresh, since optax "
                 "keeps one count for all parameters. Use an eqopt rule, or init without carry."
             )
         # What optax.inject_hyperparams holds comes from the template, as our own does.
-        carried = {key: x for key, x in donor._shared.items() if ".hyperparams." not in key}
-        return self._with(_shared=self._shared | carried)
+        own = {key: x for key, x in self._shared.items() if ".hyperparams." in key}
+        carried = super().carry_from(old, fresh, changed)
+        return carried.evolve(_shared=carried._shared | own)
 
-    def _repr_items(self) -> list[str]:
-        return [item if not item.startswith("tx=") else "<optax>" for item in super()._repr_items()]
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(<optax>, needs_loss={self.needs_loss})"
 
 
 @checked
 def to_optax(
     opt: AbstractOptimizer,
     *,
-    trainable: Selector | None = None,
-    frozen: Selector | None = None,
+    trainable: Selector = None,
+    frozen: Selector = None,
     storage: Storage = DEFAULT_STORAGE,
 ) -> Any:
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
@@ -180,7 +169,7 @@ def to_optax(
         raise TypeError(
             "to_optax takes an optimizer before init, since the client calls init itself."
         )
-    if opt._having(Trait.SCALES_LOSS):
+    if having(opt, "scales_loss"):
         raise TypeError(
             "to_optax cannot take a LossScale, since the client would not scale the loss."
         )
@@ -195,7 +184,7 @@ def to_optax(
             raise TypeError(
                 "An eqopt optimizer needs the parameters: call update(grads, state, params)."
             )
-        if state._having(Trait.NEEDS_LOSS) and "value_fn" in extras:
+        if having(state, "loss", "hvp") and "value_fn" in extras:
             (kwargs,), _ = extract_fns_kwargs([extras["value_fn"]], extras)
             loss_fn, pair = (
                 functools.partial(extras["value_fn"], **kwargs),
@@ -203,7 +192,7 @@ def to_optax(
             )
             new, state, _ = state.descend(loss_fn, params, value_and_grad=pair)
         else:
-            new, state = state.step(updates, params)
+            new, state = state.step(updates, params, value=extras.get("value"))
         layout, gradient = state._layout, Flat(updates)
         before, after = layout.read(Flat(params)), layout.read(Flat(new))
         changes = {site.path: jnp.zeros_like(x) for site, x in gradient if is_inexact(x)}

@@ -11,12 +11,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import PyTree
 
-from .._core.annotations import Tree, checked
-from .._core.arrays import as_weak_as, copied_like, dtype_of, is_array, is_numeric, placed_like
-from .._core.entries import entries, restored, setting_entries
-from .._core.mismatch import complain, differences
-from .._core.part import Part
-from .._core.paths import unique_names
+from .._engine.entries import entries, restored, setting_entries
+from .._engine.part import Part
+from .._math import Tree, as_weak_as, copied_like, dtype_of, is_array, is_numeric, placed_like
+from .._math.types import checked
+from .._model.mismatch import complain, differences
+from .._model.paths import unique_names
 from . import file
 from .description import describe
 
@@ -90,7 +90,9 @@ def load(path: str | os.PathLike, like: Tree, *, hyperparameters: str = "saved")
                 del own[name][key]
             own[name] |= _current_settings(opt)
         leaves[name] = restored(opt, own[name], f"The optimizer in {path}")
-    compare("parameters", _MEND)  # last, since the slots name the parameters that differ
+    # Last, since the slots name the parameters that differ. Earlier releases trained buffers.
+    if not any(opt._layout.passive for opt in optimizers.values()):
+        compare("parameters", _MEND)
     return treedef.unflatten(leaves.values())
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import eval_jaxpr
 
-from .types import Flag, Tree
 from .arrays import is_traced
+from .types import Flag, Tree
 
 
 def select(flag: Flag, new: Tree, old: Tree) -> Tree:

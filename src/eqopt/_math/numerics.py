@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .types import Count, Scalar, Tensor
 from .arrays import is_complex, real_dtype, widest_real_dtype, working_dtype
+from .types import Count, Scalar, Tensor
 
 LARGEST_SMALL = 16384  # up to here, copying an array costs less than a kernel for it
 _FEWEST_COALESCED = 8

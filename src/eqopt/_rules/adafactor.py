@@ -1,16 +1,24 @@
 """Adafactor, which keeps a matrix's second moment as a row and a column."""
 
-from typing import Any, NotRequired, TypedDict
-from .._engine import Axes, Selector, option, selector, Hyper, OptionalHyper, hyper, Leaf, AbstractRule
-from .._math import average, with_decay, abs2, over_root, safe_sqrt, Magnitudes, Tensor
-from jaxtyping import Float
 import math
 from dataclasses import KW_ONLY
+from typing import Any, NotRequired, TypedDict
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from .._engine import (
+    AbstractRule,
+    Axes,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    option,
+    selector,
+)
+from .._math import Magnitudes, Tensor, abs2, average, over_root, safe_sqrt, with_decay
 
 
 class AdafactorState(TypedDict):

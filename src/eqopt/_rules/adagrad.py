@@ -1,13 +1,13 @@
 """Adagrad, and the rules that add penalties to its sum of squared gradients."""
 
-from typing import NotRequired, TypedDict
-from .._engine import Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import average, abs2, divide, over_root, safe_sqrt, sign, Magnitudes, Scalar, Tensor
 from dataclasses import KW_ONLY
+from typing import NotRequired, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._engine import AbstractRule, Hyper, Leaf, OptionalHyper, hyper, required_hyper
+from .._math import Magnitudes, Scalar, Tensor, abs2, average, divide, over_root, safe_sqrt, sign
 
 
 class AdagradState(TypedDict):
@@ -45,7 +45,9 @@ class Adagrad(AbstractRule[AdagradState]):
     traits = ("squares",)
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> AdagradState:
-        state: AdagradState = {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)}
+        state: AdagradState = {
+            "sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)
+        }
         return state if self.momentum is None else {**state, "ema": jnp.zeros_like(param)}
 
     def step_leaf(
@@ -141,7 +143,10 @@ class FTRL(AbstractRule[FTRLState]):
     traits = ("squares", "solves")
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> FTRLState:
-        return {"sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value), "penalty_grad": jnp.zeros_like(param)}
+        return {
+            "sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value),
+            "penalty_grad": jnp.zeros_like(param),
+        }
 
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: FTRLState, leaf: Leaf

@@ -1,12 +1,11 @@
 """Adam, and the rules that use its two moments unchanged."""
 
-from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import select, adam_direction, with_decay, zero_moments, Moments, Tensor
 from dataclasses import KW_ONLY
 
-import equinox as eqx
 import jax.numpy as jnp
 
+from .._engine import AbstractRule, Hyper, Leaf, Selector, hyper, option, required_hyper, selector
+from .._math import Moments, Tensor, adam_direction, select, with_decay, zero_moments
 
 
 class Adam(AbstractRule[Moments]):
@@ -44,7 +43,9 @@ class Adam(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
+        direction, state = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov
+        )
         return param - self.learning_rate * direction, state
 
 
@@ -86,7 +87,9 @@ class AdamW(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
+        direction, state = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov
+        )
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, state
 
@@ -123,7 +126,9 @@ class NAdam(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, nesterov=True)
+        direction, state = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, nesterov=True
+        )
         return param - self.learning_rate * direction, state
 
 
@@ -155,7 +160,9 @@ class LazyAdam(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        direction, moments = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root)
+        direction, moments = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root
+        )
         touched = jnp.any(grad != 0, leaf.axes.layer[1:], keepdims=True)
         state = select(touched, moments, state)
         return jnp.where(touched, param - self.learning_rate * direction, param), state

@@ -1,12 +1,21 @@
 """Variants of Adam that add a second kind of momentum."""
 
-from typing import TypedDict
-from .._engine import Selector, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import adam_divisor, average, debias, with_decay, abs2, Magnitudes, Tensor
 from dataclasses import KW_ONLY
+from typing import TypedDict
 
 import jax.numpy as jnp
 
+from .._engine import (
+    AbstractRule,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    required_hyper,
+    selector,
+)
+from .._math import Magnitudes, Tensor, abs2, adam_divisor, average, debias, with_decay
 
 
 class AdanState(TypedDict):

@@ -1,14 +1,29 @@
 """Variants of Adam that change what the step is divided by."""
 
-from typing import TypedDict
-from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import adam_direction, adam_divisor, average, debias, momentum_estimate, with_decay, zero_moments, abs2, clip, divide, safe_sqrt, Magnitudes, Moments, Scalar, Tensor
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import TypedDict
 
-import equinox as eqx
 import jax.numpy as jnp
 
+from .._engine import AbstractRule, Hyper, Leaf, Selector, hyper, option, required_hyper, selector
+from .._math import (
+    Magnitudes,
+    Moments,
+    Scalar,
+    Tensor,
+    abs2,
+    adam_direction,
+    adam_divisor,
+    average,
+    clip,
+    debias,
+    divide,
+    momentum_estimate,
+    safe_sqrt,
+    with_decay,
+    zero_moments,
+)
 
 
 class Adamax(AbstractRule[Moments]):
@@ -235,7 +250,9 @@ class RAdam(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        adaptive, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov)
+        adaptive, state = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root, self.nesterov
+        )
         plain = momentum_estimate(state["mu"], grad, self.b1, leaf.count, self.nesterov)
         t = leaf.count.astype(self.b2.dtype)
         limit = 2 / (1 - self.b2) - 1

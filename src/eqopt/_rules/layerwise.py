@@ -1,15 +1,26 @@
 """Rules that scale each layer's step by a norm over that layer."""
 
-from typing import TypedDict
-from .._engine import Selector, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import adam_direction, average, heavy_ball, with_decay, zero_moments, abs2, divide, norm, safe_sqrt, Moments, Scalar, Tensor
-from jaxtyping import Float
 from dataclasses import KW_ONLY
+from typing import TypedDict
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from .._engine import AbstractRule, Hyper, Leaf, Selector, hyper, option, required_hyper, selector
+from .._math import (
+    Moments,
+    Scalar,
+    Tensor,
+    abs2,
+    adam_direction,
+    average,
+    divide,
+    heavy_ball,
+    norm,
+    safe_sqrt,
+    with_decay,
+    zero_moments,
+)
 
 
 class LARSState(TypedDict):
@@ -102,7 +113,9 @@ class LAMB(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        direction, state = adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root)
+        direction, state = adam_direction(
+            grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root
+        )
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         trust = _trust_ratio(param, direction, leaf)
         return param - self.learning_rate * trust * direction, state

@@ -1,16 +1,28 @@
 """Limited-memory BFGS."""
 
-from typing import NamedTuple, Self, TypedDict
-from .._engine import Context, option, tracked, Hyper, hyper, Leaf, AbstractTreeRule
-from .._math import select, all_finite, divide, dot, global_norm, increment, times, Count, Flag, Named, Scalar, Tensor
-from jaxtyping import Inexact
 from dataclasses import KW_ONLY
+from typing import NamedTuple, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Inexact
 
+from .._engine import AbstractTreeRule, Context, Hyper, Leaf, hyper, option, tracked
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    Tensor,
+    all_finite,
+    divide,
+    dot,
+    global_norm,
+    increment,
+    select,
+    times,
+)
 from .._search import line
 from .._search.base import AbstractSearch
 from .._search.wolfe import Conditions, wolfe_search
@@ -156,7 +168,13 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Nam
 
 @jax.jit
 def _learnt(
-    rule: LBFGS, memory: _Memory, start: _Position, moved: Named, s: Named, direction: Named, outcome: line.Outcome
+    rule: LBFGS,
+    memory: _Memory,
+    start: _Position,
+    moved: Named,
+    s: Named,
+    direction: Named,
+    outcome: line.Outcome,
 ) -> tuple[LBFGS, _Memory, Flag]:
     """The state after a search, and whether that search succeeded."""
     is_sound = all_finite([start.value, *start.grads.values()])

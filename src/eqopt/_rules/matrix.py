@@ -1,21 +1,32 @@
 """What the rules that treat a weight as a linear map have in common."""
 
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
-from .._engine import Axes, Role, Selector, Context, option, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import average, some, Named, Scalar, Tensor
 import abc
 import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Inexact
 
+from .._engine import (
+    AbstractRule,
+    Axes,
+    Context,
+    Hyper,
+    Leaf,
+    Role,
+    Selector,
+    hyper,
+    option,
+    required_hyper,
+    selector,
+)
+from .._math import Named, Scalar, Tensor, average, some
 
 Matrices: TypeAlias = Inexact[Array, "batch rows cols"]
 Squares: TypeAlias = Inexact[Array, "batch size size"]

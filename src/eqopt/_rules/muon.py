@@ -1,18 +1,18 @@
 """Momentum, orthogonalised by Newton-Schulz iteration."""
 
-from typing import Any, Literal, TypeAlias, TypedDict
-from .._engine import Axes, option, Hyper, OptionalHyper, hyper, Leaf
-from .._math import average, momentum_estimate, with_decay, abs2, divide, norm, safe_sqrt, Tensor
-from jaxtyping import Array, Float
 import dataclasses
 import math
 import numbers
 from dataclasses import KW_ONLY
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import equinox as eqx
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from .matrix import PER_MATRIX, State, AbstractMatrixRule, Matrices, Squares, adjoint
+from .._engine import Axes, Hyper, Leaf, OptionalHyper, hyper, option
+from .._math import Tensor, abs2, average, divide, momentum_estimate, norm, safe_sqrt, with_decay
+from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, Squares, State, adjoint
 
 _Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
 
@@ -108,7 +108,9 @@ class AbstractMuon(AbstractMatrixRule[State]):
         return _newton_schulz(x, _quintics(self.ns_coeffs, self.ns_steps)), mu
 
     def _moved(self, param: Tensor, direction: Matrices, leaf: Leaf) -> Tensor:
-        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays)
+        direction = with_decay(
+            leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays
+        )
         return param - self.learning_rate * direction
 
 

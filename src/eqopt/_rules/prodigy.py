@@ -1,15 +1,41 @@
 """Prodigy, which estimates one learning rate from all of its parameters."""
 
-from typing import Self, TypedDict
-from .._engine import Selector, Context, option, selector, tracked, Hyper, OptionalHyper, hyper, Leaf, AbstractRule, AbstractTreeRule
-from .._math import widest_real_dtype, average, debias, with_decay, abs2, divide, real_product, safe_sqrt, squarable, times, total, Magnitudes, Named, Scalar, Tensor
 import functools
 from dataclasses import KW_ONLY
+from typing import Self, TypedDict
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
 
+from .._engine import (
+    AbstractRule,
+    AbstractTreeRule,
+    Context,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    option,
+    selector,
+    tracked,
+)
+from .._math import (
+    Magnitudes,
+    Named,
+    Scalar,
+    Tensor,
+    abs2,
+    average,
+    debias,
+    divide,
+    real_product,
+    safe_sqrt,
+    squarable,
+    times,
+    total,
+    widest_real_dtype,
+    with_decay,
+)
 
 
 class ProdigyState(TypedDict):
@@ -80,7 +106,9 @@ class Prodigy(AbstractTreeRule[ProdigyState], AbstractRule[ProdigyState]):
         return {**moments, "grad_sum": zero, "params0": param, "numerator": jnp.zeros_like(self.b1)}  # pyright: ignore[reportReturnType]
 
     def start(self, params: Named, ctx: Context) -> Self:
-        return self.evolve(estim_lr=self.estim_lr0.astype(widest_real_dtype(x.dtype for x in params.values())))
+        return self.evolve(
+            estim_lr=self.estim_lr0.astype(widest_real_dtype(x.dtype for x in params.values()))
+        )
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
         d = self.estim_lr
@@ -93,7 +121,9 @@ class Prodigy(AbstractTreeRule[ProdigyState], AbstractRule[ProdigyState]):
         d = jnp.maximum(d, self.estim_lr_coef * divide(numerator, length))
 
         # While steps are too small to change any weight, r stays 0 and could never raise d.
-        ceiling = 1e-3 * functools.reduce(jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0)
+        ceiling = 1e-3 * functools.reduce(
+            jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0
+        )
         is_stuck = (self.count > 1) & (numerator == 0) & (length > 0) & (d < ceiling)
         d = jnp.where(is_stuck & (self.learning_rate > 0), 2 * d, d)
 

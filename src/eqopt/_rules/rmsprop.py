@@ -1,13 +1,22 @@
 """Rules that divide the gradient by its running root mean square."""
 
-from typing import NotRequired, TypedDict
-from .._engine import Selector, option, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import average, debias, heavy_ball, with_decay, abs2, safe_sqrt, Magnitudes, Tensor
 from dataclasses import KW_ONLY
+from typing import NotRequired, TypedDict
 
-import equinox as eqx
 import jax.numpy as jnp
 
+from .._engine import (
+    AbstractRule,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    option,
+    required_hyper,
+    selector,
+)
+from .._math import Magnitudes, Tensor, abs2, average, debias, heavy_ball, safe_sqrt, with_decay
 
 
 class RMSPropState(TypedDict):

@@ -1,14 +1,34 @@
 """Rules that average their iterates instead of decaying their rate."""
 
-from typing import NotRequired, TypedDict
-from .._engine import Selector, selector, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import adam_divisor, average, with_decay, abs2, divide, increment, Count, Magnitudes, Scalar, Tensor
 import abc
 from dataclasses import KW_ONLY
+from typing import NotRequired, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._engine import (
+    AbstractRule,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    required_hyper,
+    selector,
+)
+from .._math import (
+    Count,
+    Magnitudes,
+    Scalar,
+    Tensor,
+    abs2,
+    adam_divisor,
+    average,
+    divide,
+    increment,
+    with_decay,
+)
 
 
 class ScheduleFreeState(TypedDict):
@@ -36,7 +56,9 @@ class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
     exact_slots = ("z",)
 
     @abc.abstractmethod
-    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
+    def _direction(
+        self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf
+    ) -> tuple[Tensor, ScheduleFreeState]:
         """The step of z before rate and decay, and the slots that it needs."""
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> ScheduleFreeState:
@@ -102,7 +124,9 @@ class ScheduleFreeSGD(AbstractScheduleFree):
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
 
-    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
+    def _direction(
+        self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf
+    ) -> tuple[Tensor, ScheduleFreeState]:
         return grad, state
 
 
@@ -135,6 +159,8 @@ class ScheduleFreeAdamW(AbstractScheduleFree, AbstractRule[ScheduleFreeState]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> ScheduleFreeState:
         return {**super().init_leaf(param, leaf), "nu": jnp.zeros_like(param.real)}
 
-    def _direction(self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf) -> tuple[Tensor, ScheduleFreeState]:
+    def _direction(
+        self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf
+    ) -> tuple[Tensor, ScheduleFreeState]:
         nu = average(state["nu"], abs2(grad), self.b2)
         return grad / adam_divisor(nu, self.b2, leaf.count, self.eps), {**state, "nu": nu}

@@ -1,13 +1,12 @@
 """Gradient descent, with or without momentum."""
 
-from typing import NotRequired, TypedDict
-from .._engine import option, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import heavy_ball, Tensor
-import jax.numpy as jnp
 from dataclasses import KW_ONLY
+from typing import NotRequired, TypedDict
 
-import equinox as eqx
+import jax.numpy as jnp
 
+from .._engine import AbstractRule, Hyper, Leaf, OptionalHyper, hyper, option, required_hyper
+from .._math import Tensor, heavy_ball
 
 
 class SGDState(TypedDict):

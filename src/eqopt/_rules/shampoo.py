@@ -1,16 +1,27 @@
 """Preconditioning by inverse roots of the gradient's row and column statistics."""
 
-from typing import Any, Literal, NotRequired, TypedDict
-from .._engine import Axes, option, Hyper, hyper, Leaf
-from .._math import adam_direction, average, debias, with_decay, zero_moments, divide, norm, Magnitudes, Scalar, Slots, Tensor
-from jaxtyping import Array, Inexact
 from dataclasses import KW_ONLY
+from typing import Any, Literal, NotRequired, TypedDict
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Inexact
 
+from .._engine import Axes, Hyper, Leaf, hyper, option
+from .._math import (
+    Magnitudes,
+    Scalar,
+    Slots,
+    Tensor,
+    adam_direction,
+    average,
+    debias,
+    divide,
+    norm,
+    with_decay,
+    zero_moments,
+)
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,

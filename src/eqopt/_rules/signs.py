@@ -1,13 +1,12 @@
 """Rules that step by a sign, whatever the size of the gradient."""
 
-from typing import TypedDict
-from .._engine import Selector, selector, Hyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import average, with_decay, divide, real_product, sign, Magnitudes, Tensor
 from dataclasses import KW_ONLY
+from typing import TypedDict
 
 import jax.numpy as jnp
-import numpy as np
 
+from .._engine import AbstractRule, Hyper, Leaf, Selector, hyper, required_hyper, selector
+from .._math import Magnitudes, Tensor, average, divide, real_product, sign, with_decay
 
 
 class LionState(TypedDict):

@@ -1,15 +1,14 @@
 """SM3, which bounds Adagrad's accumulator by one vector per axis."""
 
-from typing import TypeAlias
-from .._engine import Axes, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractRule
-from .._math import average, abs2, over_root, Tensor
-from jaxtyping import Array, Inexact
 import functools
 from dataclasses import KW_ONLY
+from typing import TypeAlias
 
 import jax.numpy as jnp
+from jaxtyping import Array, Inexact
 
-
+from .._engine import AbstractRule, Axes, Hyper, Leaf, OptionalHyper, hyper, required_hyper
+from .._math import Tensor, abs2, average, over_root
 
 SM3State: TypeAlias = dict[str, Inexact[Array, "..."]]  # the slots depend on the rank
 

@@ -1,15 +1,27 @@
 """Adam in the eigenbasis of Shampoo's statistics."""
 
-from typing import NotRequired, TypedDict
-from .._engine import Axes, Hyper, OptionalHyper, hyper, Leaf
-from .._math import adam_divisor, average, debias, with_decay, zero_moments, abs2, divide, real_product, Magnitudes, Slots, Tensor
 from dataclasses import KW_ONLY
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact, Int
 
+from .._engine import Axes, Hyper, Leaf, OptionalHyper, hyper
+from .._math import (
+    Magnitudes,
+    Slots,
+    Tensor,
+    abs2,
+    adam_divisor,
+    average,
+    debias,
+    divide,
+    real_product,
+    with_decay,
+    zero_moments,
+)
 from .matrix import (
     PER_MATRIX,
     AbstractKroneckerRule,
@@ -134,7 +146,9 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
         is_first = leaf.count == 1
         count = jnp.maximum(leaf.count - 1, 1)
         direction, mu, nu = self._adam(jnp.where(is_first, 0, grad), mu, nu, state, count)
-        direction = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays)
+        direction = with_decay(
+            leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays
+        )
         param = jnp.where(is_first, param, param - self.learning_rate * direction)
 
         decay = self.b2 if self.shampoo_beta is None else self.shampoo_beta

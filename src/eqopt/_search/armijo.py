@@ -1,15 +1,15 @@
 """Shorten a step until the loss falls enough."""
 
-from typing import NamedTuple
-from .._engine import Context
-from .._math import conjugate, is_traced, while_loop, all_finite, dot, times, Count, Named, Scalar
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._engine import Context
+from .._math import Count, Named, Scalar, all_finite, conjugate, dot, is_traced, times, while_loop
 from .line import Outcome, along, differ, difference, search_dtype
 
 

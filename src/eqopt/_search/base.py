@@ -1,13 +1,13 @@
 """What a line search keeps from its last step: a report, and the value and gradient."""
 
-from typing import NotRequired, Self, TypedDict
-from .._engine import Context, tracked, AbstractOptimizer
-from .._math import widest_real_dtype, select, all_finite, Count, Named, Scalar, Tensor
 from collections.abc import Set
+from typing import NotRequired, Self, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._engine import AbstractOptimizer, Context, tracked
+from .._math import Count, Named, Scalar, Tensor, all_finite, select, widest_real_dtype
 from .line import Outcome
 
 

@@ -1,17 +1,15 @@
 """The loss along a line, as both searches see it."""
 
-from typing import Any, NamedTuple
-from .._engine import Context
-from .._math import widest_real_dtype, times, Count, Named, Scalar
-import dataclasses
 import functools
 import operator
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._engine import Context
+from .._math import Count, Named, Scalar, times, widest_real_dtype
 
 
 class Outcome(NamedTuple):

@@ -5,13 +5,14 @@ loop, with one evaluation of the loss in it.
 """
 
 from typing import NamedTuple
-from .._engine import Context
-from .._math import select, while_loop, all_finite, dot, Count, Named, Scalar
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._engine import Context
+from .._math import Count, Named, Scalar, all_finite, dot, select, while_loop
 from .line import Outcome, along, differ, search_dtype
 
 _GROWTH = 2.0, 10.0  # the range of the factor by which a step that is too short grows

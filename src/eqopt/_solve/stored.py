@@ -7,14 +7,13 @@ import jax
 from jax import lax
 from jaxtyping import PyTree
 
-from .._core import checks
-from .._core.annotations import Named, Scalar, checked
-from .._core.arrays import is_traced, own_copy
-from .._core.objective import widened
-from .._core.part import Part, Trait
-from .._core.paths import Flat
-from .._core.weights import conjugate, nearest_params
-from .base import AbstractSearch
+from .._engine.context import Context
+from .._engine.part import Part, read_model
+from .._engine.stack import having, is_part
+from .._engine.weights import nearest_params
+from .._math import Named, Scalar, conjugate, is_traced, own_copy, widened
+from .._math.types import checked
+from .._search.base import AbstractSearch
 
 
 @checked
@@ -49,10 +48,8 @@ def value_and_grad_from_state(fn: Callable[..., Any]) -> Callable[..., tuple[Sca
     def value_and_grad(
         params: PyTree, /, *args: Any, state: PyTree, **kwargs: Any
     ) -> tuple[Scalar, PyTree]:
-        search, model = _storing_search(state), Flat(params)
-        layout = checks.layout_of(search)
-        named = layout.read(model)
-        checks.check_params(search, named)
+        search = _storing_search(state)
+        (model, named), layout = read_model(search, params), search._layout
 
         def evaluate() -> tuple[Scalar, Named]:
             value, grads = jax.value_and_grad(
@@ -70,7 +67,10 @@ def _stored_or(
     evaluate: Callable[[], tuple[Scalar, Named]], search: AbstractSearch
 ) -> tuple[Scalar, Named]:
     def recall(dtype: Any) -> tuple[Scalar, Named]:
-        grads = {name: conjugate(grad) for name, grad in search._slot("grad").items()}
+        grads = {
+            name: conjugate(grad)
+            for name, grad in Context(search, search.count).slot(search, "grad").items()
+        }
         return search._value.astype(dtype), nearest_params(search._layout, grads)
 
     if not is_traced(bits := search._value_bits):
@@ -83,19 +83,19 @@ def _stored_or(
 
 
 def _storing_search(state: PyTree) -> AbstractSearch:
-    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Part))
-    found = [(x, s) for x in leaves if isinstance(x, Part) for s in x._having(Trait.SEARCHES)]
+    leaves = jax.tree.leaves(state, is_leaf=is_part)
+    found = [(x, s) for x in leaves if isinstance(x, Part) for s in having(x, "searches")]
     if len(found) > 1:
         names = ", ".join(type(search).__name__ for _, search in found)
         raise KeyError(f"state holds several line searches ({names}). Pass only one of them.")
-    if not found or not found[0][1]._stores_grad():
+    if not found or not getattr(found[0][1], "store_grad", isinstance(found[0][1], AbstractSearch)):
         raise ValueError(
             "No part of state stores a value and a gradient. "
             "Use LBFGS, or Backtracking(..., store_grad=True)."
         )
     outermost, search = found[0]
-    for part in outermost._having(Trait.MOVES_WEIGHTS):
-        if part._having(Trait.SEARCHES):
+    for part in having(outermost, "moves_weights"):
+        if having(part, "searches"):
             raise ValueError(
                 f"{type(part).__name__} moves the weights after {type(search).__name__} has "
                 "stored their value and gradient. Call descend without value_and_grad."

@@ -9,7 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.sharding import NamedSharding, auto_axes, explicit_axes, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import (
+    NamedSharding,
+    auto_axes,
+    explicit_axes,
+    get_abstract_mesh,
+    use_abstract_mesh,
+)
 from jax.sharding import PartitionSpec as P
 
 from .._math import Named, Tree, is_traced

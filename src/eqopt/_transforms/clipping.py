@@ -1,13 +1,21 @@
 """Transforms that bound gradients."""
 
-from typing import Self
-from .._engine import Context, tracked, Hyper, hyper, required_hyper, Leaf, AbstractTransform, AbstractTreeTransform
-from .._math import clip, norm, with_global_norm_at_most, Named, Scalar, Slots, Tensor
 import math
+from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array
 
+from .._engine import (
+    AbstractTransform,
+    AbstractTreeTransform,
+    Context,
+    Hyper,
+    Leaf,
+    hyper,
+    required_hyper,
+    tracked,
+)
+from .._math import Named, Scalar, Slots, Tensor, clip, norm, with_global_norm_at_most
 
 
 class ClipByGlobalNorm(AbstractTreeTransform):

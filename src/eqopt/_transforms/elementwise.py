@@ -1,9 +1,9 @@
 """Transforms that treat each element by itself and remember nothing."""
 
-from .._engine import Hyper, required_hyper, Leaf, AbstractTransform
-from .._math import Slots, Tensor
 import jax.numpy as jnp
 
+from .._engine import AbstractTransform, Hyper, Leaf, required_hyper
+from .._math import Slots, Tensor
 
 
 class Scale(AbstractTransform):

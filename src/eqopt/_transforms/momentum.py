@@ -1,13 +1,12 @@
 """Transforms that keep running sums or averages of the gradient."""
 
-from typing import TypedDict
-from .._engine import option, Hyper, hyper, required_hyper, Leaf, AbstractTransform
-from .._math import adam_direction, average, debias, heavy_ball, zero_moments, Moments, Tensor
-import jax.numpy as jnp
 from dataclasses import KW_ONLY
+from typing import TypedDict
 
-import equinox as eqx
+import jax.numpy as jnp
 
+from .._engine import AbstractTransform, Hyper, Leaf, hyper, option, required_hyper
+from .._math import Moments, Tensor, adam_direction, average, debias, heavy_ball, zero_moments
 
 
 class EmaState(TypedDict):

@@ -1,13 +1,24 @@
 """Transforms that regularize: weight decay, centring and noise."""
 
-from typing import Self
-from .._engine import Role, Selector, Context, selector, Hyper, hyper, required_hyper, Leaf, AbstractTransform, AbstractTreeTransform
-from .._math import with_decay, increment, safe_sqrt, times, Named, Slots, Tensor
 from dataclasses import KW_ONLY
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from .._engine import (
+    AbstractTransform,
+    AbstractTreeTransform,
+    Context,
+    Hyper,
+    Leaf,
+    Role,
+    Selector,
+    hyper,
+    required_hyper,
+    selector,
+)
+from .._math import Named, Slots, Tensor, increment, safe_sqrt, times, with_decay
 
 
 class AddDecayedWeights(AbstractTransform):

@@ -1,12 +1,21 @@
 """Optimizers that average weights."""
 
 from typing import Self, TypedDict
-from .._engine import Context, Hyper, OptionalHyper, hyper, required_hyper, Leaf, AbstractWrapper, Inner
-from .._math import select, average, divide, times, Flag, Named, Tensor
-from jaxtyping import Float
-import jax.numpy as jnp
-from jaxtyping import Array
 
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._engine import (
+    AbstractWrapper,
+    Context,
+    Hyper,
+    Inner,
+    Leaf,
+    OptionalHyper,
+    hyper,
+    required_hyper,
+)
+from .._math import Flag, Named, Tensor, divide, select, times
 
 
 class Average(TypedDict):
@@ -46,7 +55,6 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Average:
         rows = param.shape[:1] + (1,) * (param.ndim - 1)
         return {"average": jnp.zeros_like(param), "weight": jnp.zeros(rows, param.real.dtype)}
-
 
     def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
         if self.within("owns_weights"):

@@ -1,19 +1,18 @@
 """An Armijo line search along another optimizer's step."""
 
-from typing import Self
-from .._engine import Context, option, tracked, Hyper, hyper, Leaf, AbstractWrapper, Inner
-from .._math import select, all_finite, dot, Flag, Named, Scalar, Tensor
 from dataclasses import KW_ONLY
+from typing import Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._engine import AbstractWrapper, Context, Hyper, Inner, Leaf, hyper, option, tracked
+from .._math import Flag, Named, Scalar, Tensor, all_finite, dot, select
 from .._search import line
 from .._search.armijo import Ladder, armijo_search
 from .._search.base import AbstractSearch, StoredGradient
-from .refusals import ONE_LOSS, USES_LOSS
+from .refusals import ONE_LOSS
 
 _LEFT_BEHIND = "it keeps weights of its own, which a shortened step would leave behind"
 
@@ -74,7 +73,10 @@ class Backtracking(AbstractSearch, AbstractWrapper[Inner, StoredGradient]):
     # Each trial is constrained already, and the one that passed must not move again.
     moves_weights, exact_slots = False, ("grad",)
     refuses = {
-        "accumulates": ("its step comes from several batches, and the search would judge it on one", ONE_LOSS),
+        "accumulates": (
+            "its step comes from several batches, and the search would judge it on one",
+            ONE_LOSS,
+        ),
         "owns_weights": (_LEFT_BEHIND, "Search along the step of another rule."),
         "averages": _LEFT_BEHIND,
         "keeps_weights": _LEFT_BEHIND,

@@ -1,9 +1,10 @@
 """Transforms, then an optimizer."""
 
 from typing import Any, Self
-from .._engine import Context, AbstractOptimizer, AbstractTransform, AbstractWrapper, Inner
+
+from .._engine import AbstractOptimizer, AbstractTransform, AbstractWrapper, Context, Inner
 from .._math import Flag, Named
-from .refusals import ONE_LOSS, USES_LOSS
+from .refusals import USES_LOSS
 
 
 class Chain(AbstractWrapper[Inner]):

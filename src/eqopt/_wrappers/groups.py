@@ -1,16 +1,10 @@
 """Different optimizers for different parameters."""
 
 from typing import Any, Self
-from .._engine import Selector, Context, selector, AbstractOptimizer, AbstractWrapper
-from .._math import show, some, Flag, Named
-from collections.abc import Collection
 
-import equinox as eqx
-from jaxtyping import Array
-
-
-
-from .refusals import ONE_LOSS, USES_LOSS
+from .._engine import AbstractOptimizer, AbstractWrapper, Context, Selector, selector
+from .._math import Flag, Named, show, some
+from .refusals import USES_LOSS
 
 _ONE_COUNT = "the groups would no longer share one count"
 

@@ -1,17 +1,28 @@
 """Optimizers that skip bad gradients, and the tests that spot them."""
 
-from typing import Self
-from .._engine import Context, tracked, Hyper, hyper, AbstractWrapper, Inner
-from .._math import countable, is_inexact, widened, select, all_finite, increment, squared_global_norm, times, Count, Flag, Named, Scalar
 from dataclasses import KW_ONLY
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-
-
-from .refusals import ONE_LOSS, USES_LOSS
+from .._engine import AbstractWrapper, Context, Hyper, Inner, hyper, tracked
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    all_finite,
+    countable,
+    increment,
+    is_inexact,
+    select,
+    squared_global_norm,
+    times,
+    widened,
+)
+from .refusals import USES_LOSS
 
 _LEAST_SCALE = 2.0**-7  # any less, and float16 would lose the gradients of an ordinary loss
 
@@ -142,6 +153,8 @@ class LossScale(AbstractGuard[Inner]):
         streak = jnp.where(finite, self._finite_in_a_row + 1, 0)
         grows = streak >= self.growth_interval
         factor = jnp.where(finite, jnp.where(grows, self.growth_factor, 1), self.backoff_factor)
-        scale = jnp.clip(factor * self.loss_scale, jnp.minimum(self.init_scale, _LEAST_SCALE), 2.0**100)
+        scale = jnp.clip(
+            factor * self.loss_scale, jnp.minimum(self.init_scale, _LEAST_SCALE), 2.0**100
+        )
         streak = jnp.where(grows, 0, streak)
         return params, guard.evolve(loss_scale=scale, _finite_in_a_row=streak), applied

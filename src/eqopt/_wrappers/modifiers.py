@@ -1,15 +1,14 @@
 """Wrappers that reshape the step of any rule, apart from its weight decay."""
 
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict, TypeVar
-from .._engine import Role, Context, Leaf, AbstractOptimizer, AbstractRule, AbstractWrapper, Inner
-from .._math import divide, norm, real_product, times, Flag, Named, Scalar, Slots, Tensor
-from jaxtyping import Float
 import abc
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from .._engine import AbstractOptimizer, AbstractRule, AbstractWrapper, Context, Inner, Leaf, Role
+from .._math import Flag, Named, Scalar, Slots, Tensor, divide, norm, real_product, times
 
 
 class Move(NamedTuple):
@@ -68,7 +67,9 @@ def _has_decoupled_decay(rule: Any) -> bool:
     return rule.decoupled_decay and rule.weight_decay is not None
 
 
-def _rule_moves(rule: Any, grads: Named, params: Named, ctx: Context) -> tuple[dict[str, Move], Any]:
+def _rule_moves(
+    rule: Any, grads: Named, params: Named, ctx: Context
+) -> tuple[dict[str, Move], Any]:
     """Run the rule with its decay off, which tells the step from the decay."""
     now, separable = ctx.scheduled(rule), _has_decoupled_decay(rule)
     evolve = AbstractOptimizer.evolve  # a user's rule may have a method of that name

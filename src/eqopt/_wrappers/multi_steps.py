@@ -1,18 +1,15 @@
 """Gradient accumulation."""
 
-from typing import Self, TypedDict
-from .._engine import Context, option, tracked, Hyper, required_hyper, Leaf, AbstractWrapper, Inner
-from .._math import run_if, select, divide, times, total, show, Count, Flag, Named, Scalar, Tensor
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Self, TypedDict
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-
-
+from .._engine import AbstractWrapper, Context, Hyper, Inner, Leaf, option, required_hyper, tracked
+from .._math import Count, Flag, Named, Scalar, Tensor, divide, run_if, select, show, times
 from .refusals import ONE_LOSS, USES_LOSS
 
 
@@ -71,7 +68,10 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         return self.evolve(_value=jnp.zeros((), float) if self.within("value") else None)
 
     def upgrade(self, ctx: Context) -> dict[str, Array]:
-        return {"weight": self.mini_step.astype(float), "holds_sum": jnp.array(not self.use_grad_mean)}
+        return {
+            "weight": self.mini_step.astype(float),
+            "holds_sum": jnp.array(not self.use_grad_mean),
+        }
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         accepted = self._accepts(grads, ctx)
@@ -85,7 +85,9 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
 
         is_full = accepted & (self.mini_step + 1 >= self.every_k)
         gathered, passed = ctx.slot(opt, "acc_grads"), None if ctx.weight is None else total
-        params, inner, applied = ctx.run(self.inner, gathered, params, is_full, value=value, weight=passed)
+        params, inner, applied = ctx.run(
+            self.inner, gathered, params, is_full, value=value, weight=passed
+        )
         emptied = run_if(is_full, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
 
         waiting = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}

@@ -1,14 +1,14 @@
 """Lower the learning rate when a validation metric stalls."""
 
-from typing import Self
-from .._engine import Context, tracked, Hyper, hyper, AbstractWrapper, Inner
-from .._math import times, Count, Flag, Named, Scalar
 import math
 from dataclasses import KW_ONLY
+from typing import Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._engine import AbstractWrapper, Context, Hyper, Inner, hyper, tracked
+from .._math import Count, Flag, Named, Scalar, times
 
 
 class ReduceOnPlateau(AbstractWrapper[Inner]):

@@ -1,13 +1,11 @@
 """Constrained optimisation by projection."""
 
-from typing import Any, Self
-from .._engine import Selector, Context, option, selector, AbstractWrapper, Inner
-from .._math import Named
 from collections.abc import Iterable
 from dataclasses import KW_ONLY
+from typing import Any, Self
 
-import equinox as eqx
-
+from .._engine import AbstractWrapper, Context, Inner, Selector, option, selector
+from .._math import Named
 from ..projections import AbstractProjection
 
 
@@ -41,7 +39,6 @@ class Projected(AbstractWrapper[Inner]):
         if self.on is not None and (not self.on or (picked and not self._names(params))):
             raise ValueError("Projected's on matches no parameter of its own.")
         return self
-
 
     def constrain(self, params: Named, ctx: Context) -> Named:
         names = self._names(params)

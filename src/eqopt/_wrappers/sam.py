@@ -1,9 +1,9 @@
 """Sharpness-aware minimisation."""
 
-from .._engine import Context, Hyper, hyper, AbstractWrapper, Inner
-from .._math import select, divide, scaled_global_norm, times, Named
 import jax.numpy as jnp
 
+from .._engine import AbstractWrapper, Context, Hyper, Inner, hyper
+from .._math import Named, divide, scaled_global_norm, select, times
 
 
 class SAM(AbstractWrapper[Inner]):
@@ -33,9 +33,10 @@ class SAM(AbstractWrapper[Inner]):
     def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
         length, scale = scaled_global_norm(grads.values())
         reach = times(self.rho, divide(jnp.ones_like(length), length))
-        uphill = {n: x + times(reach, times(scale, grads[n])) for n, x in ctx.rounded(params).items()}
+        uphill = {
+            n: x + times(reach, times(scale, grads[n])) for n, x in ctx.rounded(params).items()
+        }
         # In half precision, rounding to the nearest would undo most of so small a move.
         _, sharp = ctx.value_and_grad(ctx.rounded(uphill, "stochastic"))
         # A guard must see a bad first gradient, whatever the second turns out to be.
         return select(jnp.isfinite(length), sharp, grads)
-
