@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from eqopt._core import optimizer as core_optimizer
+from eqopt._engine import checks as engine_checks
+from eqopt._engine import formula
 
 import eqopt
 from eqopt import Storage
@@ -203,15 +204,17 @@ def checks():
             jax.clear_caches()
             params = arrays([(32, 32), (32,)] * 500)
             opt = eqopt.AdamW(1e-3).init(params)
-            with mock.patch.object(core_optimizer, "checks", stand_in):
+            with mock.patch.multiple(engine_checks, **stand_in), mock.patch.multiple(formula, **in_formula(stand_in)):
                 # timeit pauses the garbage collector, whose pauses dwarf the difference.
                 return timeit.timeit(lambda: jax.eval_shape(opt.step, params, params), number=1)
 
         return measure
 
-    real = core_optimizer.checks
-    skipped = {name: lambda *_: None for name in vars(real) if name.startswith("check_")}
-    peers = {"eqopt with no checks": timer(SimpleNamespace(**vars(real) | skipped))}
+    def in_formula(stand_in):
+        return {"_check": formula._check if stand_in is real else lambda *_: None}
+
+    real = {name: x for name, x in vars(engine_checks).items() if name.startswith("check_")}
+    peers = {"eqopt with no checks": timer(dict.fromkeys(real, lambda *_: None))}
     yield from compare("Trace, 1,000 leaves", timer(real), peers, rounds=11)
 
 

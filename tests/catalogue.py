@@ -42,7 +42,7 @@ MATRIX_RULES = {"Muon", "NorMuon", "SOAP", "Shampoo"}
 OPTIMIZERS = [
     name
     for name, cls in inspect.getmembers(eqopt, inspect.isclass)
-    if issubclass(cls, eqopt.AbstractOptimizer) and not inspect.isabstract(cls)
+    if issubclass(cls, eqopt.AbstractOptimizer) and not name.startswith("Abstract")
 ]
 
 

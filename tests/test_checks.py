@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._core import checks, optimizer
+from eqopt._engine import checks, driver
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -155,7 +155,7 @@ def test_jaxtyping_refuses_a_shape_by_itself(monkeypatch):
 
 def test_checks_run_once_per_trace_however_deep_the_stack(monkeypatch):
     calls = []
-    monkeypatch.setattr(optimizer, "_check", lambda *args, **_: calls.append(None))
+    monkeypatch.setattr(driver, "_check", lambda *args, **_: calls.append(None))
     params = {"counted": jnp.ones(3)}
     opt = eqopt.SkipNonFinite(eqopt.MultiSteps(eqopt.SGD(0.1), 2)).init(params)
     for _ in range(3):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._core import rounding
+from eqopt._math import rounding
 
 import eqopt
 from eqopt import Storage

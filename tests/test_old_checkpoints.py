@@ -126,7 +126,8 @@ def test_a_model_with_buffers_opens(layout):
     if layout == "batch-norm":
         pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     path = ROOT / "v1-released" / f"{layout}.safetensors"
-    loaded = eqopt.load(path, with_extras(*MODELS[layout]()))
+    with pytest.warns(UserWarning, match="Those slots are dropped"):
+        loaded = eqopt.load(path, with_extras(*MODELS[layout]()))
     saved = safetensors.numpy.load_file(path)
     assert loaded["opt"].count == 3
     for key, x in loaded["opt"].state_dict().items():

@@ -1,5 +1,6 @@
 """The public names and signatures, as released. Run this module to record new ones."""
 
+import ast
 import dataclasses
 import enum
 import inspect
@@ -8,6 +9,7 @@ from pathlib import Path
 import eqopt
 
 RECORD = Path(__file__).with_name("public_api.txt")
+HOOKS = set(dir(eqopt.AbstractTreeRule)) - set(dir(eqopt.AbstractOptimizer))
 
 
 def public_objects():
@@ -46,6 +48,8 @@ def members(cls):
         else set(dir(cls))
     )
     inherited = {name for base in bases for name in (*dir(base), *base.__dataclass_fields__)}
+    if bases:  # a built-in's hooks are those of the protocol
+        inherited |= set() if cls.__name__.startswith("Abstract") else HOOKS
     return sorted(name for name in names - inherited - arguments if not name.startswith("_"))
 
 
@@ -62,8 +66,37 @@ def interface():
             yield name + (signature(value) if inspect.isfunction(value) else "")
 
 
-def test_the_interface_is_the_recorded_one():
-    assert sorted(interface()) == RECORD.read_text().splitlines()
+def parameters(line):
+    """Positional names, and every parameter's default. A `Storage()` may gain fields."""
+    args = ast.parse(f"def f({line.partition('(')[2] or ')'}: ...").body[0].args
+    padded = [None] * (len(args.args) - len(args.defaults)) + args.defaults
+    pairs = zip(args.args + args.kwonlyargs, padded + args.kw_defaults, strict=True)
+    defaults = {arg.arg: x and ast.unparse(getattr(x, "func", x)) for arg, x in pairs}
+    stars = {"*": args.vararg, "**": args.kwarg}
+    return [arg.arg for arg in args.args], defaults | {k: "..." for k, x in stars.items() if x}
+
+
+def takes_every_call_of(new, old):
+    (new_order, new_defaults), (old_order, old_defaults) = parameters(new), parameters(old)
+    kept = all(n in new_defaults and x in (None, new_defaults[n]) for n, x in old_defaults.items())
+    optional = all(x is not None for n, x in new_defaults.items() if n not in old_defaults)
+    return new_order[: len(old_order)] == old_order and kept and optional
+
+
+def test_the_interface_is_recorded():
+    assert set(interface()) <= set(RECORD.read_text().splitlines())
+
+
+def test_every_recorded_call_still_works():
+    current = {line.partition("(")[0]: line for line in interface()}
+    for old in set(RECORD.read_text().splitlines()) - set(current.values()):
+        assert takes_every_call_of(current[old.partition("(")[0]], old), old
+
+
+def test_a_broken_signature_is_noticed():
+    assert takes_every_call_of("f(a, b=1, *, c=2)", "f(a, b)")
+    for new in ("f(b, a=1)", "f(a)", "f(a, b=2)", "f(a, b=1, *, c)", "f(a, *, b=1)"):
+        assert not takes_every_call_of(new, "f(a, b=1)")
 
 
 def test_nothing_is_public_by_accident():
@@ -71,6 +104,6 @@ def test_nothing_is_public_by_accident():
 
 
 if __name__ == "__main__":
-    # Lines are only added. To extend a signature, edit its line, keeping old calls valid.
+    # Lines are only added, so a signature that has grown stands there in each of its forms.
     recorded = RECORD.read_text().splitlines() if RECORD.exists() else []
     RECORD.write_text("\n".join(sorted({*recorded, *interface()})) + "\n")

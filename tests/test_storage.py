@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._core.quantize import dequantize, quantize
+from eqopt._math.quantize import dequantize, quantize
 
 import eqopt
 from eqopt import Storage

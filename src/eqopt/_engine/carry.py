@@ -130,7 +130,7 @@ class _Transfer:
             part = hook(self._old[relatives[0]], fresh, self._changed(part))
         count = self._carry.opt.count if kind_of(part) != "transform" else part.count
         if "_count" in vars(part):
-            part = altered(part, _count=own_copy(count * (not self._carry.restart)))
+            part = altered(part, _count=own_copy(count * int(not self._carry.restart)))
 
         self._unused -= set(sources.values())
         cohorts, joined = self._cohorts(part, sources, count)
@@ -206,7 +206,7 @@ class _Transfer:
                 if name in self._rows and specs:
                     key, at = (key, name), self._joined_by_row(part, name, at, count)
             if (key is not None or restart) and (specs or part._is_leafwise):
-                joined.setdefault(key, own_copy(at - count * restart))
+                joined.setdefault(key, own_copy(at - count * int(restart)))
                 cohorts[name] = list(joined).index(key)
         return cohorts, tuple(joined.values())
 

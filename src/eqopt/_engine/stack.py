@@ -34,10 +34,10 @@ def member(part: Part, name: str, default: Any = None) -> Any:
     if name in part.__dataclass_fields__:
         return default
     for members in map(vars, type(part).__mro__):
-        if name in members and "_has_default_hooks" not in members:
-            if not part._is_leafwise or members.get("_declares_state"):
-                found = members[name]
-                return found.__get__(part) if hasattr(found, "__get__") else found
+        is_asked = not part._is_leafwise or members.get("_declares_state")
+        if name in members and is_asked and "_has_default_hooks" not in members:
+            found = members[name]
+            return found.__get__(part) if hasattr(found, "__get__") else found
     return default
 
 

@@ -30,7 +30,7 @@ State = TypeVar("State")
 
 class AbstractModifier(AbstractWrapper[Inner, State]):
     refuses = {
-        "solves": "it solves for its weights or its step length, which reshaping the step would undo"
+        "solves": "it solves for its weights or its step length, which reshaping would undo"
     }
 
     def __check_init__(self) -> None:
