@@ -4,7 +4,6 @@ import importlib.util
 import time
 import timeit
 from collections.abc import Iterator
-from types import SimpleNamespace
 from unittest import mock
 
 import equinox as eqx
@@ -12,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from eqopt._engine import checks as engine_checks
-from eqopt._engine import formula
 
 import eqopt
 from eqopt import Storage
+from eqopt._engine import checks as engine_checks
+from eqopt._engine import formula
 
 from .timing import Comparison, Timer, interleave, looping
 
@@ -204,7 +203,10 @@ def checks():
             jax.clear_caches()
             params = arrays([(32, 32), (32,)] * 500)
             opt = eqopt.AdamW(1e-3).init(params)
-            with mock.patch.multiple(engine_checks, **stand_in), mock.patch.multiple(formula, **in_formula(stand_in)):
+            with (
+                mock.patch.multiple(engine_checks, **stand_in),
+                mock.patch.multiple(formula, **in_formula(stand_in)),
+            ):
                 # timeit pauses the garbage collector, whose pauses dwarf the difference.
                 return timeit.timeit(lambda: jax.eval_shape(opt.step, params, params), number=1)
 

@@ -51,7 +51,8 @@ def test_a_carried_parameter_goes_on_as_if_nothing_happened(template, storage):
 
 def test_other_shapes_and_slots_start_fresh():
     _, old = run(eqopt.Adam(0.1).init(PARAMS), PARAMS, 3)
-    resized = eqopt.Adam(0.1).init(PARAMS | {"head": jnp.ones(5)}, carry=old)
+    with pytest.warns(UserWarning, match="carry drops Adam's state .head"):
+        resized = eqopt.Adam(0.1).init(PARAMS | {"head": jnp.ones(5)}, carry=old)
     assert_same_bits(
         resized.state["mu"], {"body": old.state["mu"]["body"], "head": np.zeros(5, np.float32)}
     )
@@ -59,7 +60,8 @@ def test_other_shapes_and_slots_start_fresh():
         eqopt.Lion,
         eqopt.Adamax,
     ):  # Adamax's slots have Adam's names, but not their meaning
-        assert not np.any(other(0.1).init(PARAMS, carry=old).state["mu"]["body"])
+        with pytest.warns(UserWarning, match="carry drops"):
+            assert not np.any(other(0.1).init(PARAMS, carry=old).state["mu"]["body"])
 
 
 def test_cohorts_survive_more_carries_and_a_state_dict():

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._engine import checks, driver
 from hypothesis import given
 from hypothesis import strategies as st
 
 import eqopt
+from eqopt._engine import checks, driver
 
 from .support import assert_same_bits, gradient_like, mlp
 
@@ -90,8 +90,10 @@ def test_equal_names_at_other_paths_are_refused():
 
 def test_a_gradient_for_an_integer_leaf_is_refused():
     params = jnp.array([1, 2])
+    with pytest.warns(UserWarning, match="nothing to train"):
+        opt = eqopt.SGD(0.1).init(params)
     with pytest.raises(TypeError, match="params: expected nothing"):
-        eqopt.SGD(0.1).init(params).step(jnp.ones(2), params)
+        opt.step(jnp.ones(2), params)
 
 
 @pytest.mark.parametrize(

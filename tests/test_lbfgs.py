@@ -144,7 +144,9 @@ def test_carry_ignores_a_pair_that_lost_its_curvature():
     p, opt, _ = eqopt.LBFGS().init(p).descend(saddle, p)
     assert opt.state["diff_params_memory"]["b"][0] * opt.state["diff_updates_memory"]["b"][0] < 0
     p = {"b": jnp.array(3.0)}
-    p, opt, _ = eqopt.LBFGS().init(p, carry=opt).descend(lambda p: p["b"] ** 2, p)
+    with pytest.warns(UserWarning, match="carry drops"):
+        opt = eqopt.LBFGS().init(p, carry=opt)
+    p, opt, _ = opt.descend(lambda p: p["b"] ** 2, p)
     assert (float(p["b"]), opt.count) == (pytest.approx(2), 2)
 
 

@@ -373,6 +373,7 @@ def test_the_stored_gradient_is_unscaled():
 
 
 @each_search
+@pytest.mark.filterwarnings("ignore:carry drops")
 def test_carry_keeps_the_pair_for_the_same_parameters_only(template):
     def loss(p):
         return uneven(p["a"] + p.get("b", 1.0))

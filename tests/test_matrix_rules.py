@@ -188,7 +188,7 @@ def test_muon_orthogonalises_each_matrix_of_a_layer(make_layer, matrices):
     ids=lambda x: getattr(x, "__name__", ""),
 )
 def test_groups_and_leaves_of_one_shape_stay_apart(opt, reference):
-    layers = [eqx.nn.Conv1d(4, 10, 2, groups=2, use_bias=False, key=KEY)] * 2
+    layers = [eqx.nn.Conv1d(4, 10, 2, groups=2, use_bias=False, key=KEY) for _ in range(2)]
     grads = normal(2, 12, 2, 5, 4)  # layer, step, group, out, in
     stacked_grads = jax.tree.unflatten(jax.tree.structure(layers), grads.reshape(2, 12, 10, 2, 2))
     path, _ = trajectory(opt, layers, stacked_grads)
@@ -202,7 +202,9 @@ def test_outputs_last_reads_bare_arrays_as_flax_kernels_and_leaves_layers_alone(
     params = {"kernel": jnp.zeros((2, 2, 9)), "layer": eqx.nn.Linear(4, 9, False, key=KEY)}
     grad = normal(9, 4)
     grads = jax.tree.unflatten(jax.tree.structure(params), [grad.T.reshape(2, 2, 9), grad])
-    new, _ = eqopt.Muon(1.0, outputs_last=True).init(params).step(grads, params)
+    with pytest.warns(UserWarning, match="stack of layers or a convolution"):
+        opt = eqopt.Muon(1.0, outputs_last=True).init(params)
+    new, _ = opt.step(grads, params)
     expected = 1.5 * references.orthogonalised(grad.astype(float))
     assert_close(-new["kernel"].reshape(4, 9).T, expected, 1e-5)
     assert_close(params["layer"].weight - new["layer"].weight, expected, 1e-5)

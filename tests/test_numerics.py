@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._math import rounding
 
 import eqopt
 from eqopt import Storage
+from eqopt._math import rounding
 
 from .support import assert_close, assert_same_bits, random_problem, trajectory
 

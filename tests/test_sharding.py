@@ -95,7 +95,8 @@ def test_state_is_sharded_like_its_parameter(mesh, jitted, in_context):
             for key, x in opt.state_dict().items():
                 slot, _, name = key.rpartition("/")
                 factored = {"v_row": P("x"), "v_col": P("y")}.get(slot.rpartition("/")[2])
-                assert_placed(x, mesh, factored or SPECS.get(name, P()))
+                spec = factored or SPECS.get(name, P())
+                assert_placed(x, mesh, P(*spec[:1]) if slot == "weight" else spec)
             params, opt = opt.step(params, params)
         assert_placed_alike((params, opt.eval_params(params)), (shard(params, mesh),) * 2)
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eqopt._math.quantize import dequantize, quantize
 
 import eqopt
 from eqopt import Storage
+from eqopt._math.quantize import dequantize, quantize
 
 from .support import assert_close, assert_same_bits, gradient_like, mlp, random_problem, trajectory
 

@@ -279,5 +279,5 @@ def _can_hold(expected: Any, found: Any) -> bool:
     return is_complex(expected.dtype) or not is_complex(dtype_of(found))
 
 
-def _has_module(nodes: Iterable[Any]) -> bool:
-    return any(isinstance(node, eqx.Module) for node in nodes)
+def _has_module(classes: Iterable[type]) -> bool:
+    return any(issubclass(cls, eqx.Module) for cls in classes)

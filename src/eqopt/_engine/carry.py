@@ -143,7 +143,12 @@ class _Transfer:
             part, name = self._old[prefix], self._names[old_name]
             if tags(part) & {"averages", "keeps_weights"}:
                 what, mend = "average of the weights", "To go on from it, take old.eval_params."
-            elif name in new._layout.frozen and "accumulates" not in tags(part):
+            elif "accumulates" in tags(part):
+                what, mend = "gathered gradients", "Carry when mini_step is 0."
+                slots: Any = self._slots[prefix][old_name]
+                if not is_traced(slots) and not any(map(np.any, slots.values())):
+                    continue
+            elif name in new._layout.frozen:
                 continue  # freezing says that its moments are no longer wanted
             else:
                 what = "state"
@@ -154,7 +159,7 @@ class _Transfer:
             self._lost[f"{type(part).__name__}'s {what}", mend].append(old_name)
         kept = {type(part) for _, part in parts(new)}
         for part in self._old.values():
-            if _has_own_state(part) and type(part) not in kept:
+            if _has_own_state(part) and type(part) not in kept and "accumulates" not in tags(part):
                 self._lost["the state", "Keep that part to keep it."].append(type(part).__name__)
         count = self._carry.opt.count
         if self._lost and (is_traced(count) or np.any(count)):

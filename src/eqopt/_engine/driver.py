@@ -63,7 +63,7 @@ def update(
         grads = phases.settle_gradient(part, grads, params, ctx)
         params, part, applied = phases.advance(part, grads, params, ctx)
         part = phases.record(part, params, applied, ctx)
-        return weights.stored_params(part, params, stored, applied)
+        return weights.stored_params(part, params, stored or {}, applied)
 
     grads, params = layout.pick(grads), None if params is None else layout.pick(params)
     if is_transform or params is None:

@@ -55,11 +55,11 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
         if member(part, "upgrade"):
             keys = (prefix + key for key in _upgrade(part))
             newer |= {key: expected[key] for key in keys if key not in saved}
+    known = {**saved, **newer}
+    outlines = [{key: _outline(x) for key, x in side.items()} for side in (expected, known)]
     complain(
         f"{source} does not fit this {type(like).__name__}",
-        differences(
-            *({k: _outline(x) for k, x in d.items()} for d in (expected, saved | newer)), same_kind
-        ),
+        differences(outlines[0], outlines[1], same_kind),
         "Construct the optimizer, and init it, as in the run that saved this state. "
         "Only a Storage with compensated rounding has remainders.",
     )
@@ -71,7 +71,6 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
             part = _filled(part, lambda key: known[prefix + key])
         return part
 
-    known = saved | newer
     return map_parts(like, fill)
 
 
@@ -119,7 +118,7 @@ def _fixed_fields(part: Part) -> dict[str, Any]:
 
 
 def _key(part: Part, path: Any) -> str:
-    field = path[0].key
+    field: str = path[0].key
     return tracked_keys(part).get(field, field.lstrip("_")) + dotted(path).removeprefix(field)
 
 

@@ -38,7 +38,9 @@ def option(default: Any, *, at_least: int | None = None) -> Any:
 
     Its value is checked against its annotation, and against `at_least` if it is a size.
     """
-    return eqx.field(static=True, default=default, metadata={"at_least": at_least})
+    return eqx.field(
+        static=True, default=default, converter=comparable, metadata={"at_least": at_least}
+    )
 
 
 def selector(*, labelled: bool = False) -> Any:

@@ -67,7 +67,7 @@ class Hooks:
             fresh: The parameters that get no slots from it.
             changed: Those that the two models do not have alike, trained or not.
         """
-        return with_tracked_of(self, old)
+        return with_tracked_of(cast(Any, self), cast(Any, old))
 
     def upgrade(self, ctx: Context) -> dict[str, Array]:
         """Values, by key, for state that files from before it was added do not hold."""

@@ -111,7 +111,8 @@ class Domain:
                 self._check_range(f"The schedule for {label}", level)
             return
         if not is_real(value):
-            raise TypeError(f"{label} must be a number, a real one, or a schedule, not {value!r}.")
+            mend = " It must be a number, not text: use float()." * isinstance(value, str)
+            raise TypeError(f"{label} must be a real number or a schedule, not {value!r}.{mend}")
         if jnp.shape(value) not in ((), shape):
             raise ValueError(
                 f"{label} must be a scalar, not an array of shape {jnp.shape(value)}. "

@@ -88,7 +88,7 @@ class AbstractOptimizer(Part):
             loss_fn: Callable[..., Any],
             params: Tree,
             *args: Any,
-            value_and_grad: object,
+            value_and_grad: tuple[Any, Any] | None,
             **kwargs: Any,
         ) -> tuple[Tree, Self, Array]: ...
 

@@ -164,7 +164,7 @@ class Part(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTypeIssu
         optimizer's own, so copy them if you keep them past a step that donates it.
         """
         layout_of(self)
-        return entries(self, decoded=True)
+        return typing.cast("dict[str, Array]", entries(self, decoded=True))
 
     @checked
     def load_state_dict(self: AnyPart, state_dict: Mapping[str, Any]) -> AnyPart:

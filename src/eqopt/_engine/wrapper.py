@@ -11,7 +11,7 @@ from .optimizer import AbstractOptimizer
 from .rule import State
 from .stack import children, having
 
-Inner = TypeVar("Inner", default=AbstractOptimizer, covariant=True)
+Inner = TypeVar("Inner", bound=AbstractOptimizer, default=AbstractOptimizer, covariant=True)
 
 _OWNERS = {
     "owns_weights": "its state describes the weights that it returns, so nothing may move them"
@@ -76,5 +76,5 @@ class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
         self, grads: Named, params: Named, ctx: Context
     ) -> tuple[Named, Self] | tuple[Named, Self, Flag]:
         """As for `AbstractTreeRule`. By default it runs `inner` and does nothing else."""
-        params, inner, applied = ctx.run(cast(Any, self.inner), grads, params)
+        params, inner, applied = ctx.run(self.inner, grads, params)
         return params, self.evolve(inner=inner), applied

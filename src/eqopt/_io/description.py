@@ -8,7 +8,7 @@ from .._engine.entries import setting_entries
 from .._engine.fields import arguments
 from .._engine.part import Part
 from .._engine.stack import parts
-from .._engine.tunable import Tunable, held
+from .._engine.tunable import Tunable, held, kind_of
 from .._model.selectors import Selection
 
 
@@ -40,7 +40,7 @@ def _options(module: Tunable | Part, prefix: str) -> Iterator[tuple[str, str]]:
             else {key: value}
         )
         for key, item in items.items():
-            if isinstance(item, Tunable) or field.name in held(module):
+            if kind_of(item) == "setting" or field.name in held(module):
                 yield key, type(item).__name__
                 yield from _options(item, f"{key}.")
 

@@ -118,7 +118,7 @@ class FromOptax(AbstractTreeRule):
 
         return [place(path, x) for path, x in jax.tree.leaves_with_path(tx_state)]
 
-    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         if old._shared.keys() != self._shared.keys():
             return self
         if self._shared and fresh:

@@ -177,3 +177,7 @@ def _declared(
 def _is_floating(leaf: object, tree: Flat) -> bool:
     bare_float = is_python_float(leaf) and not tree.structure.has_modules
     return bare_float or is_inexact_array(leaf)
+
+
+def _shared_depth(a: Site, b: Site) -> int:
+    return sum(a.keys[:depth] == b.keys[:depth] for depth in range(1, len(a.keys)))

@@ -61,7 +61,7 @@ class _Mask:
         return "<a tree of booleans>"
 
 
-def as_selector(value: Any) -> Any:
+def as_selector(value: Any, label: str = "") -> Any:
     """Check a selector's form, and make it hashable."""
     if isinstance(value, str | type | Role | Selection | _Mask | None):
         return value
@@ -74,7 +74,8 @@ def as_selector(value: Any) -> Any:
         return tuple(sorted(map(as_selector, value), key=show))
     if callable(value) and not isinstance(value, eqx.Module):
         return value
-    raise TypeError(f"A {type(value).__name__} is not a selector. {_FORMS}")
+    where = f"{label}: " * bool(label)
+    raise TypeError(f"{where}this {type(value).__name__} is not a selector. {_FORMS}")
 
 
 def as_pairs(value: Any, label: str) -> list[tuple[Any, Any]]:
@@ -86,7 +87,7 @@ def as_pairs(value: Any, label: str) -> list[tuple[Any, Any]]:
             f"{label} must be a dict with selectors for keys, or a sequence of (selector, value) "
             f"pairs, not {show(value)}."
         )
-    return [(as_selector(selector), x) for selector, x in pairs]
+    return [(as_selector(selector, label), x) for selector, x in pairs]
 
 
 class Candidate(NamedTuple):
@@ -106,7 +107,7 @@ class Catalogue:
 
     def select(self, selector: Selector, label: str, required: bool = False) -> Selection:
         """Resolve `selector`; `label` is what the user calls it."""
-        names = self._match(as_selector(selector), label)
+        names = self._match(as_selector(selector, label), label)
         if required and not names:
             raise self._no_match(selector, label)
         return Selection(frozenset(names), frozenset(self.candidates))

@@ -1,11 +1,12 @@
 """Wrappers that reshape the step of any rule, apart from its weight decay."""
 
 import abc
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict, TypeVar
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+from typing_extensions import TypeVar
 
 from .._engine import AbstractOptimizer, AbstractRule, AbstractWrapper, Context, Inner, Leaf, Role
 from .._math import Flag, Named, Scalar, Slots, Tensor, divide, norm, real_product, times
@@ -25,13 +26,11 @@ class Radius(TypedDict):
     radius: NotRequired[Float[Array, "*layers"]]
 
 
-State = TypeVar("State")
+State = TypeVar("State", default=Slots)
 
 
 class AbstractModifier(AbstractWrapper[Inner, State]):
-    refuses = {
-        "solves": "it solves for its weights or its step length, which reshaping would undo"
-    }
+    refuses = {"solves": "it solves for its weights or its step length, which reshaping would undo"}
 
     def __check_init__(self) -> None:
         if not isinstance(self.inner, AbstractRule | AbstractModifier):
