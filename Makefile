@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENVS ?= .venv
 TESTS ?= tests
 
-.PHONY: demo test test-oracles test-package lint docs notebooks bench
+.PHONY: demo test test-slow test-oracles test-package lint docs notebooks bench
 
 demo: $(VENVS)/demo/ready
 	$(<D)/bin/python examples/digits.py
 
 test: $(VENVS)/test/ready
-	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(TESTS)
+
+test-slow: $(VENVS)/test/ready
+	$(<D)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow $(TESTS)
 
 test-oracles: $(VENVS)/oracles/ready
 	$(<D)/bin/python -m pytest -q tests/oracles

@@ -50,6 +50,7 @@ def members(cls):
     inherited = {name for base in bases for name in (*dir(base), *base.__dataclass_fields__)}
     if bases:  # a built-in's hooks are those of the protocol
         inherited |= set() if cls.__name__.startswith("Abstract") else HOOKS
+    inherited -= {"init_leaf"} if cls.__name__.startswith("Abstract") else set()
     inherited -= set() if "inner" in arguments or cls.__name__.startswith("Abstract") else {"inner"}
     return sorted(name for name in names - inherited - arguments if not name.startswith("_"))
 

@@ -22,7 +22,7 @@ def train(model: eqx.nn.MLP, grads: eqx.nn.MLP) -> None:
     )
     new_model, wrapped, _ = wrapped.descend(lambda m: m.layers[0].weight.sum(), model)
     assert_type(new_model, eqx.nn.MLP)
-    assert_type(wrapped, eqopt.MultiSteps)
+    assert_type(wrapped, eqopt.MultiSteps[eqopt.Chain[eqopt.SGD]])
     assert_type(eqopt.load("run", (model, opt)), tuple[eqx.nn.MLP, eqopt.AdamW])
 
     eqopt.AdamW(1e-3, weight_decya=0.1)  # pyright: ignore[reportCallIssue]

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from .._math import Slots, cast, dtype_of, run_if, squarable, times
 from .._model.mismatch import complain, differences
 from .._state.plan import Spec, decode, encode
+from .batches import mapped
 from .declared import violations
 from .fields import altered
 from .leaf import Leaf
@@ -50,7 +51,7 @@ def run(
     if call.mapped:
         leaf_axes = None if leaf.seed is None else altered(leaf, count=None, seed=0)
         in_axes = [0 if x else None for x in call.mapped], 0, leaf_axes, 0
-        return jax.vmap(one, in_axes)(inputs, held, leaf, rate)
+        return mapped(one, in_axes, inputs, held, leaf, rate)
     if not salts:
         return one(inputs, held, leaf, rate)
 

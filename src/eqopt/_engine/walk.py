@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,14 +13,13 @@ import jax.numpy as jnp
 from .._math import Count, Named, noise, working_dtype
 from .._math.types import State
 from .._state.plan import by_slot
+from .batches import apart, groups, together
 from .formula import NAME, BrokenFormulaError, Call, Formula, run
 from .leaf import NoSeedError, bare_copy, describe, seed_of
-from .stack import ages, is_elementwise, tags
+from .stack import ages, is_elementwise
 
 if TYPE_CHECKING:
     from .part import Part
-
-_LARGEST_BATCHED = 2**20  # a larger matrix fills the machine by itself
 
 
 @dataclasses.dataclass
@@ -53,32 +51,20 @@ class Walk:
     def over(self, *inputs: Any) -> tuple[Named, State]:
         """The results, and the new state. An input is a dict by name, or is common to all."""
         results, new_state = {}, {}
-        for names, keys in self._groups():
-            arrays = [_together([x[n] for n in names]) if _is_named(x) else x for x in inputs]
+        for names, keys in groups(self.part):
+            arrays = [together([x[n] for n in names]) if _is_named(x) else x for x in inputs]
             mapped = tuple(map(_is_named, inputs)) if len(names) > 1 else None
-            state = _together([self._held(key) for key in keys])
+            state = together([self._held(key) for key in keys])
             try:
                 result, state = self._call(names, mapped, arrays, state)
             except NoSeedError:
                 self._is_random = True
                 result, state = self._call(names, mapped, arrays, state)
-            results |= zip(names, _apart(result, len(names)), strict=True)
-            new_state |= zip(keys, _apart(state, len(keys)), strict=True)
+            results |= zip(names, apart(result, len(names)), strict=True)
+            new_state |= zip(keys, apart(state, len(keys)), strict=True)
         changed = by_slot(new_state)
         state = {slot: held | changed.get(slot, {}) for slot, held in self.part.state.items()}
         return self.part._layout.pick(results), state
-
-    def _groups(self) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
-        """The parameters of each call, and the keys of their buffers."""
-        plan, batches, batchable = self.part._plan, "batched" in tags(self.part), []
-        for key, names in plan.buffers.items():
-            size = math.prod(self.part._layout.trainable[names[0]].shape)
-            is_plain = len(names) == 1 and not any(x.held_as for x in plan.specs[key].values())
-            if batches and is_plain and size <= _LARGEST_BATCHED:
-                batchable.append(key)
-            else:
-                yield names, (key,)
-        yield from ((names, names) for names in plan.alike(batchable))
 
     def _held(self, key: str) -> dict[str, Any]:
         plan = self.part._plan
@@ -88,7 +74,7 @@ class Walk:
     def _call(self, names: tuple[str, ...], mapped: tuple | None, arrays: list, state: dict) -> Any:
         name, plan = names[0], self.part._plan
         specs = tuple((slot, plan.specs[name][slot]) for slot in state)
-        seed = _together([seed_of(self.part, n) for n in names]) if self._is_random else None
+        seed = together([seed_of(self.part, n) for n in names]) if self._is_random else None
         salts = {
             slot: noise.salt(plan.storage.seed, self.count, f"{slot}/{name}")
             for slot, spec in specs
@@ -106,7 +92,7 @@ class Walk:
         if not any(name in self.rates for name in names):
             return None
         with jax.numpy_dtype_promotion("standard"):
-            return _together(jnp.broadcast_arrays(*(self.rates.get(n, 1.0) for n in names)))
+            return together(jnp.broadcast_arrays(*(self.rates.get(n, 1.0) for n in names)))
 
 
 _run = jax.jit(run, static_argnums=(0, 1))
@@ -121,15 +107,3 @@ def _compiled(formula: Formula) -> Callable[..., Any]:
 
 def _is_named(x: object) -> bool:
     return isinstance(x, Mapping)
-
-
-def _together(trees: list[Any]) -> Any:
-    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
-
-
-def _apart(tree: Any, length: int) -> list[Any]:
-    if length == 1:
-        return [tree]
-    leaves, treedef = jax.tree.flatten(tree)
-    columns = [jnp.unstack(leaf) for leaf in leaves]
-    return [treedef.unflatten([column[i] for column in columns]) for i in range(length)]

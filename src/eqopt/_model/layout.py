@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping
-from os.path import commonpath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +134,7 @@ def _described(arrays: dict[str, tuple[Site, Any]]) -> dict[str, Param]:
         known = [(s, np.shape(x)) for s, x in arrays.values() if s.owner.rank is not None]
         if not known:
             return site.owner._replace(rank=0)
-        other, other_shape = max(known, key=lambda x: len(commonpath([x[0].keys, site.keys])))
+        other, other_shape = max(known, key=lambda x: _shared_depth(x[0], site))
         depth = len(other.owner.axes(other_shape).stack)
         is_alike = shape[:depth] == other_shape[:depth]
         return site.owner._replace(rank=len(shape) - depth * is_alike)

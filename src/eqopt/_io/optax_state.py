@@ -1,0 +1,1 @@
+import_optax_state = None

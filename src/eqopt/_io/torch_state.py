@@ -1,0 +1,2 @@
+export_torch_state = None
+import_torch_state = None

@@ -1,0 +1,3 @@
+DoG = None
+DoWG = None
+DAdaptAdamW = None

@@ -1,0 +1,1 @@
+Kron = None

@@ -1,0 +1,1 @@
+MADGRAD = None

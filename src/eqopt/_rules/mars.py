@@ -1,0 +1,1 @@
+MARS = None

@@ -1,0 +1,1 @@
+OptimisticAdam = None

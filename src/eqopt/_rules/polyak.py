@@ -1,0 +1,3 @@
+PolyakSGD = None
+MoMo = None
+MoMoAdam = None

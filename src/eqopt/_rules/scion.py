@@ -1,0 +1,1 @@
+Scion = None

@@ -1,0 +1,1 @@
+SignSGD = None

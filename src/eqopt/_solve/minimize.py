@@ -1,0 +1,3 @@
+Result = None
+Status = None
+minimize = None

@@ -1,0 +1,1 @@
+OuterMomentum = None

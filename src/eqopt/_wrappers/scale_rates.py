@@ -1,0 +1,1 @@
+ScaleRates = None
