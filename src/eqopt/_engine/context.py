@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._math import Count, Flag, Named, Scalar, noise, run_if, times, widened
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    all_finite,
+    collectives,
+    noise,
+    run_if,
+    times,
+    widened,
+)
 from .._model.layout import Param
 from .._model.paths import Flat, Structure
 from .._state.plan import decode, encode
@@ -38,6 +49,7 @@ class Context:
         rates: The factors that outer parts put on single parameters' learning rates.
         bounds: The `(lower, upper)` arrays that an outer part asks a solver to stay within,
             for the parameters that have any.
+        shards: The named axes over which `Distributed` says that the parameters are split.
     """
 
     _part: Part
@@ -47,6 +59,7 @@ class Context:
     weight: Scalar | None = None
     rates: Named = dataclasses.field(default_factory=dict)
     bounds: Mapping[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+    shards: tuple[Hashable, ...] = ()
     _rate: Scalar | None = None  # a factor on all learning rates
     _value: Scalar | None = None
     _objective: Objective | None = None
@@ -67,6 +80,7 @@ class Context:
         weight: Scalar | None = None,
         rates: Scalar | Named | None = None,
         bounds: Mapping[str, tuple[Array, Array]] | None = None,
+        shards: tuple[Hashable, ...] | None = None,
     ) -> tuple[Named, AnyPart, Flag]:
         """Run a part within: its new parameters, itself, and whether it made an update.
 
@@ -83,8 +97,9 @@ class Context:
             rates: A factor on every learning rate within, or a dict of arrays by name, each
                 with its parameter's rank.
             bounds: What parts within see as `ctx.bounds`.
+            shards: What they see as `ctx.shards`.
         """
-        changes: dict[str, Any] = {"weight": weight, "bounds": bounds}
+        changes: dict[str, Any] = {"weight": weight, "bounds": bounds, "shards": shards}
         changes = {key: x for key, x in changes.items() if x is not None}
         if value is not None:
             changes |= {"_value": widened(value), "_true_grads": grads}
@@ -150,6 +165,14 @@ class Context:
         if name in part._plan.cohorts:
             count = count - part._joined[part._plan.cohorts[name]]
         return describe(part, name, count, seed_of(part, name))
+
+    def norm(self, named: Named) -> Scalar:
+        """The joint norm of arrays by name, across `shards` too."""
+        return collectives.norm_across(named, self._inputs[1] or {}, self.shards)
+
+    def all_finite(self, arrays: Iterable[Array]) -> Flag:
+        """Whether there is no inf or NaN, on any of the `shards`."""
+        return collectives.everywhere(all_finite(arrays), self.shards)
 
     @property
     def parameters(self) -> Mapping[str, Param]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from .._math import Tree, is_real, show, widened
 from .._model.paths import Flat
-from . import checks, driver, sharding, summary, weights
+from . import checks, driver, replicas, sharding, summary, weights
 from .objective import objective_of, with_aux
 from .part import Part, read_model
 from .returns import adopted
@@ -51,6 +51,7 @@ class AbstractOptimizer(Part):
         checks.check_order(gradient, model)
         named = layout.read(model)
         opt, grads = sharding.following(self, named), layout.read(gradient)
+        grads, value, weight = replicas.averaged(opt, grads, value, weight)
         new, opt = driver.compiled_update(opt, grads, named, value, weight, model.structure, True)
         return layout.write(model, new), opt
 
@@ -124,9 +125,11 @@ class AbstractOptimizer(Part):
         objective = objective_of(
             loss_fn, has_aux, lambda fn, x: fn(x, *args, **kwargs), model, layout, start, scale
         )
+        objective = replicas.with_mean_loss(self, objective)
         if value_and_grad is not None:
             value, aux = with_aux(value_and_grad[0], has_aux)
             grads = layout.read(Flat(value_and_grad[1]))
+            grads, value, _ = replicas.averaged(self, grads, value, None)
         elif having(self, "no_gradient"):
             value, aux = objective.loss(start)
             grads = {name: jnp.zeros_like(x) for name, x in start.items()}

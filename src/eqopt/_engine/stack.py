@@ -44,7 +44,7 @@ def member(part: Part, name: str, default: Any = None) -> Any:
 def is_elementwise(part: Part) -> bool:
     """The promise is about a formula, so a subclass with another must make it again."""
     for members in map(vars, type(part).__mro__):
-        if members.keys() & {"elementwise", "step_leaf", "update_leaf"}:
+        if members.keys() & {"elementwise", "step_leaf", "update_leaf", "apply"}:
             return members.get("elementwise") is True
     return False
 
@@ -65,6 +65,8 @@ def tags(part: Any) -> set[str]:
         found.add("moves_weights")
     if kind_of(part) == "rule" and member(part, "apply"):
         found.add("whole_tree")
+    if "spans_shards" not in found and ("guards" in found or not is_elementwise(part)):
+        found.add("couples")
     if part._has_eval_leaf():
         found |= {"averages", "owns_weights"}
     return found

@@ -16,6 +16,7 @@ Inner = TypeVar("Inner", bound=AbstractOptimizer, default=AbstractOptimizer, cov
 _OWNERS = {
     "owns_weights": "its state describes the weights that it returns, so nothing may move them"
 }
+_OUTERMOST = {"distributes": "every part must see the gradients of all devices"}
 
 
 class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
@@ -52,7 +53,8 @@ class AbstractWrapper(Hooks, AbstractOptimizer, Generic[Inner, State]):
             if not isinstance(x, AbstractOptimizer):
                 found = f"{x.__name__} (the class)" if isinstance(x, type) else type(x).__name__
                 raise TypeError(f"{outer}'s inner must be an optimizer, not {found}.")
-        for tag, reason in ((_OWNERS if self.moves_weights else {}) | self.refuses).items():
+        refused = _OUTERMOST | (_OWNERS if self.moves_weights else {}) | self.refuses
+        for tag, reason in refused.items():
             for part in self.within(tag):
                 reason, mend = (reason, None) if isinstance(reason, str) else reason
                 name = type(part).__name__

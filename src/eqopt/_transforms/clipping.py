@@ -15,7 +15,17 @@ from .._engine import (
     required_hyper,
     tracked,
 )
-from .._math import Named, Scalar, Slots, Tensor, clip, norm, with_global_norm_at_most
+from .._math import (
+    Named,
+    Scalar,
+    Slots,
+    Tensor,
+    clip,
+    divide,
+    norm,
+    times,
+    with_global_norm_at_most,
+)
 
 
 class ClipByGlobalNorm(AbstractTreeTransform):
@@ -38,8 +48,15 @@ class ClipByGlobalNorm(AbstractTreeTransform):
     max_norm: Hyper = required_hyper(at_least=0, at_most=math.inf)
     grad_norm: Scalar = tracked(0.0)
 
+    traits = ("spans_shards",)
+
     def apply(self, grads: Named, params: Named | None, ctx: Context) -> tuple[Named, Self]:
-        grads, grad_norm = with_global_norm_at_most(grads, self.max_norm)
+        if ctx.shards:
+            grad_norm = ctx.norm(grads)
+            factor = jnp.where(grad_norm <= self.max_norm, 1, divide(self.max_norm, grad_norm))
+            grads = {name: times(factor, grad) for name, grad in grads.items()}
+        else:
+            grads, grad_norm = with_global_norm_at_most(grads, self.max_norm)
         return grads, self.evolve(grad_norm=grad_norm)
 
 

@@ -22,7 +22,7 @@ class Chain(AbstractWrapper[Inner]):
 
     transforms: tuple[AbstractTransform[Any], ...]
 
-    moves_weights = False
+    moves_weights, elementwise = False, True
 
     def __init__(self, *parts: *tuple[*tuple[AbstractTransform[Any], ...], Inner]):
         transforms = tuple(part for part in parts[:-1] if isinstance(part, AbstractTransform))

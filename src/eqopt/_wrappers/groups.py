@@ -31,7 +31,7 @@ class Groups(AbstractWrapper[Any]):
     inner: dict[str, AbstractOptimizer]  # pyright: ignore[reportIncompatibleVariableOverride]
     _selectors: tuple[tuple[str, Any], ...] = selector(labelled=True)
 
-    moves_weights = False
+    moves_weights, elementwise = False, True
     refuses = USES_LOSS | {"accumulates": _ONE_COUNT, "guards": _ONE_COUNT}
 
     def __init__(

@@ -13,7 +13,6 @@ from .._math import (
     Flag,
     Named,
     Scalar,
-    all_finite,
     countable,
     increment,
     is_inexact,
@@ -66,11 +65,11 @@ class AbstractGuard(AbstractWrapper[Inner]):
     moves_weights = False
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
-        finite = all_finite([*grads.values(), *([ctx.value] if self.within("value") else [])])
+        finite = ctx.all_finite([*grads.values(), *([ctx.value] if self.within("value") else [])])
         moved, inner, applied = ctx.run(self.inner, grads, params, when=finite)
         if narrow := [name for name in params if ctx.parameters[name].dtype == jnp.float16]:
             # A finite gradient can still carry a weight beyond the range of float16.
-            finite &= all_finite(_overflow(params[name], moved[name]) for name in narrow)
+            finite &= ctx.all_finite(_overflow(params[name], moved[name]) for name in narrow)
             moved, applied = select(finite, moved, params), applied & finite
             # Undoing an accumulation would keep the gradient that overflowed for ever.
             inner = inner if self.within("accumulates") else select(finite, inner, self.inner)
@@ -104,7 +103,7 @@ class SkipNonFinite(AbstractGuard[Inner]):
         ```
     """
 
-    traits = ("guards",)
+    traits = ("guards", "spans_shards")
     refuses = USES_LOSS
 
 
@@ -135,7 +134,7 @@ class LossScale(AbstractGuard[Inner]):
     loss_scale: Scalar = tracked(None, key="scale")
     _finite_in_a_row: Count = tracked(0)
 
-    traits = ("guards", "scales_loss")
+    traits = ("guards", "scales_loss", "spans_shards")
     refuses = {"scales_loss": ("a loss has one scale", "Keep one of them.")}
 
     def scale(self, loss: ArrayLike) -> Scalar:

@@ -132,6 +132,8 @@ class CautiousDecay(AbstractModifier[Inner, Slots]):
         ```
     """
 
+    elementwise = True
+
     def __check_init__(self) -> None:
         if isinstance(rule := self._rule(), AbstractRule) and not _has_decoupled_decay(rule):
             raise TypeError(

@@ -41,7 +41,7 @@ class ReduceOnPlateau(AbstractWrapper[Inner]):
     _stalled: Count = tracked(0)
     _cooling: Count = tracked(0)
 
-    moves_weights = False
+    moves_weights, elementwise = False, True
 
     def listen(self, value: Scalar) -> Self:
         best, scale = self._best, self.plateau_scale
