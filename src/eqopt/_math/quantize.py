@@ -1,26 +1,37 @@
 """Hold an array in one byte per element.
 
-Each block of about 128 elements keeps its largest magnitude as a scale. Codes are
-companded, so that small entries keep relative precision: a block with negative entries
-holds signed square roots in 127 levels, and any other block, such as a second moment's,
-holds fourth roots in 255.
+An entry is first rounded to bfloat16, whose bits, read as an integer, are nearly the
+logarithm of its size: its *height*. Each block keeps its greatest and least heights,
+zeros aside, and spreads its levels between them, most densely at both ends. So every
+entry keeps relative precision, even beside one that is far larger or far smaller.
 """
+
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Bool, Float, Float32, Int8, Int32
 
 from . import noise
-from .numerics import divide
 
 _BLOCK_SIZE = 128
+_NARROWEST = 16  # narrower rows share a block, or their scales would outweigh the saving
+_LEAST_NORMAL, _INFINITE = 0x0080, 0x7F80  # as heights
 
 
 class Quantized(eqx.Module):
+    """A code is 0 for a zero, or else a level from 1.
+
+    In a block with negative entries it has the entry's sign. In any other it is less 128,
+    which leaves twice the levels. The bits of a scale are: whether its block is signed,
+    15 of the greatest height, and 16 of the least.
+    """
+
     codes: Int8[Array, "*shape"]
-    scales: Float[Array, "*blocks"]  # negative for a block with negative entries
+    scales: Float[Array, "*blocks"]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,60 +49,98 @@ def quantize(x: Float[Array, "*shape"], salt: Array | None) -> Quantized:
     Only stochastic rounding lets a slow moving average move at all.
     """
     blocks = block_counts(x.shape)
-    # XLA's max may pass over a NaN, which must not come back as a number.
-    tiles = _tiled(lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x)), blocks)
-    within = tuple(range(1, tiles.ndim, 2))
-    lowest = jnp.min(tiles, within, keepdims=True)
-    peak, signed = jnp.maximum(jnp.max(tiles, within, keepdims=True), -lowest), lowest < 0
-    top = _top_level(signed, x.dtype)
+    tiles, within = _tiled(lax.stop_gradient(x), blocks), tuple(range(1, 2 * x.ndim, 2))
+    first = second = jnp.float32(0.5)
+    if salt is not None:  # each rounding has half of the random bits
+        first = _tiled(noise.uniform(salt, x.shape), blocks)
+        second = first * 4096 - jnp.floor(first * 4096)
 
-    ratio = divide(jnp.abs(tiles), peak)
-    root = jnp.sqrt(ratio)
-    level = jnp.minimum(jnp.floor(jnp.where(signed, root, jnp.sqrt(root)) * top), top - 1)
-    low, high = _expand(level, signed), _expand(level + 1, signed)
-    chance = 0.5 if salt is None else _tiled(noise.uniform(salt, x.shape), blocks).astype(x.dtype)
-    level += ((ratio - low > chance * (high - low)) | (ratio > 1 - 1e-6)).astype(x.dtype)
-    # A second moment rounded to zero would make the next step divide by eps alone.
-    # A signed block must keep a negative entry, or it would not be signed once decoded.
-    must_stay = ~signed | (tiles <= lowest * (1 - 1e-6))
-    level = jnp.where(tiles == 0, 0, jnp.where(must_stay, jnp.maximum(level, 1), level))
+    height = _height(tiles, first)
+    greatest = jnp.max(height, within, keepdims=True)
+    least = jnp.min(jnp.where(height > 0, height, greatest), within, keepdims=True)
+    signed = jnp.any((tiles < 0) & (height > 0), within, keepdims=True)
 
-    codes = jnp.where(signed, jnp.sign(tiles) * level, level - 128).astype(jnp.int8)
-    return Quantized(codes.reshape(x.shape), jnp.where(signed, -peak, peak).reshape(blocks))
+    grid = _Grid.between(least, greatest, signed)
+    level = grid.level_below(height)
+    low, high = _size(grid.height(level)), _size(grid.height(level + 1))
+    is_up = (_size(height) - low > second * (high - low)) | (_size(height) == high)
+    level = jnp.where(height > 0, level + is_up.astype(jnp.int32) + 1, 0)
+
+    codes = jnp.where(signed, jnp.where(tiles < 0, -level, level), level - 128)
+    bits = signed.astype(jnp.int32) << 31 | greatest << 16 | least
+    scales = lax.bitcast_convert_type(bits, jnp.float32).astype(x.dtype)
+    return Quantized(codes.astype(jnp.int8).reshape(x.shape), scales.reshape(blocks))
 
 
 @jax.jit
 def dequantize(held: Quantized) -> Float[Array, "*shape"]:
     blocks = held.scales.shape
-    scales = _tiled(held.scales, blocks)
-    codes = _tiled(held.codes, blocks).astype(scales.dtype)
-    signed = scales < 0
-    ratio = _expand(jnp.where(signed, jnp.abs(codes), codes + 128), signed)
-    sign = jnp.where(signed, jnp.sign(codes), 1)
-    return (sign * ratio * jnp.abs(scales)).reshape(held.shape)
+    bits = lax.bitcast_convert_type(_tiled(held.scales, blocks).astype(jnp.float32), jnp.int32)
+    codes, signed = _tiled(held.codes, blocks).astype(jnp.int32), bits < 0
+    grid = _Grid.between(bits & 0xFFFF, bits >> 16 & 0x7FFF, signed)
+    level = jnp.where(signed, jnp.abs(codes), codes + 128)
+    size = jnp.where(level > 0, _size(grid.height(level - 1)), 0)
+    x = jnp.where(signed & (codes < 0), -size, size)
+    return x.astype(held.scales.dtype).reshape(held.shape)
+
+
+def from_format_1(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The values in a file of format 1, whose codes are roots of a share of the block's peak."""
+    tiles, peaks = _tiled(codes, scales.shape).astype(scales.dtype), _tiled(scales, scales.shape)
+    shares = np.where(peaks < 0, tiles * abs(tiles) / 127**2, ((tiles + 128) / 255) ** 4)
+    with np.errstate(invalid="ignore"):  # a block that held a NaN has an infinite peak
+        return (shares * abs(peaks)).reshape(codes.shape)
 
 
 def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Blocks per axis. They tile the array, so that scales can be sharded like it."""
+    """Blocks per axis. Each is a run of memory, and they tile the array, to shard like it."""
     counts, size = [], 1
     for length in reversed(shape):
-        wanted = -(-_BLOCK_SIZE // size)
+        wanted = 1 if size >= _NARROWEST else -(-_BLOCK_SIZE // size)
         extent = next((n for n in range(wanted, length) if length % n == 0), length)
         counts.append(length // extent)
         size *= extent
     return tuple(reversed(counts))
 
 
-def _tiled(x: Array, blocks: tuple[int, ...]) -> Array:
+class _Grid(eqx.Module):
+    """Levels 0 to `top`. The k-th from either end is `k + bend * k**2` heights from it."""
+
+    least: Int32[Array, "..."]
+    greatest: Int32[Array, "..."]
+    top: Int32[Array, "..."]
+    bend: Float32[Array, "..."]
+
+    @staticmethod
+    def between(least: Array, greatest: Array, signed: Bool[Array, "..."]) -> "_Grid":
+        top = jnp.where(signed, 126, 254).astype(jnp.int32)
+        excess = jnp.maximum(greatest - least - top, 0)
+        bend = excess.astype(jnp.float32) * jnp.where(signed, 2 / 126**2, 2 / 254**2)
+        return _Grid(least, least + top + excess, top, bend)
+
+    def height(self, level: Array) -> Array:
+        k = jnp.minimum(level, self.top - level)
+        distance = k + (self.bend * (k * k).astype(jnp.float32)).astype(jnp.int32)
+        return jnp.where(k == level, self.least + distance, self.greatest - distance)
+
+    def level_below(self, height: Array) -> Array:
+        """The lower of two neighbouring levels that enclose `height`."""
+        above, below = height - self.least, self.greatest - height
+        distance = jnp.maximum(jnp.minimum(above, below), 0).astype(jnp.float32)
+        k = (2 * distance / (1 + jnp.sqrt(1 + 4 * self.bend * distance))).astype(jnp.int32)
+        return jnp.where(above <= below, k, self.top - 1 - k)
+
+
+def _height(x: Array, chance: Array) -> Int32[Array, "..."]:
+    """0 for what is too small for bfloat16. A NaN counts as infinite, and nothing else does."""
+    bits = lax.bitcast_convert_type(jnp.abs(x).astype(jnp.float32), jnp.int32)
+    height = jnp.minimum((bits + (chance * 65536).astype(jnp.int32)) >> 16, _INFINITE - 1)
+    return jnp.where(jnp.isfinite(x), jnp.where(bits >> 16 < _LEAST_NORMAL, 0, height), _INFINITE)
+
+
+def _size(height: Array) -> Float32[Array, "..."]:
+    return lax.bitcast_convert_type(height << 16, jnp.float32)
+
+
+def _tiled(x: Any, blocks: tuple[int, ...]) -> Any:
     return x.reshape([n for i, count in enumerate(blocks) for n in (count, x.shape[i] // count)])
-
-
-def _top_level(signed: Array, dtype: jnp.dtype) -> Array:
-    return jnp.where(signed, 127, 255).astype(dtype)
-
-
-def _expand(level: Array, signed: Array) -> Array:
-    """The share of its block's scale that a level stands for; exactly 1 at the top."""
-    top = _top_level(signed, level.dtype)
-    square = jnp.square(jnp.where(level == top, 1, level / top))
-    return jnp.where(signed, square, jnp.square(square))
