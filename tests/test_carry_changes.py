@@ -1,0 +1,105 @@
+"""`carry` onto a model or a recipe that has changed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqopt
+from eqopt import SGD, Adam, Carry
+
+from .support import assert_close, assert_same_bits
+
+ONE = jnp.array(1.0)
+
+
+def run(opt, params, steps, grad=1.0):
+    grads = jax.tree.map(lambda x: jnp.full(x.shape, grad), params)
+    return jax.lax.fori_loop(0, steps, lambda _, c: c[1].step(grads, c[0]), (params, opt))
+
+
+def test_a_dropped_average_warns():
+    template, params = eqopt.AverageWeights(SGD(0.1), 0.9), {"p": ONE}
+    params, old = run(template.init(params), params, 20)
+    with pytest.warns(UserWarning, match="average of the weights.*eval_params"):
+        template.init(params, frozen="p", carry=old)
+
+
+@pytest.mark.parametrize(
+    ("template", "name"), [(eqopt.AdamW(0.1), "old"), (eqopt.FromOptax(optax.adamw(0.1)), "new")]
+)
+def test_state_that_does_not_fit_warns(template, name):
+    _, old = run(template.init({name: ONE}), {name: ONE}, 3)
+    with pytest.warns(UserWarning, match=f"state .{name}.*Carry"):
+        opt = eqopt.AdamW(0.1).init({"new": ONE}, carry=old)
+    assert "fresh at 3" in opt.summary()
+
+
+def test_dropped_low_bits_warn_and_can_be_kept():
+    half = ONE.astype(jnp.bfloat16)
+    half, old = run(Adam(1e-4).init(half), half, 15)
+    with pytest.warns(UserWarning, match="master_params"):
+        opt = Adam(1e-4).init(half.astype(jnp.float32), carry=old)
+    assert opt.step(ONE, old.master_params(half))[0] == pytest.approx(0.9984, abs=2e-6)
+
+
+def test_merged_groups_start_their_shared_state_afresh():
+    params = {"a": ONE, "b": ONE}
+    groups = eqopt.Groups(a=("a", eqopt.Prodigy(estim_lr0=471)), rest=eqopt.Prodigy())
+    params, old = run(groups.init(params), params, 2)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        merged = eqopt.Prodigy().init(params, carry=old)
+    assert merged.metrics()["estim_lr"] == np.float32(1e-6)
+
+
+@pytest.mark.parametrize(("mean_at_first", "expected"), [(True, -3), (False, -1)])
+def test_an_accumulation_may_switch_between_mean_and_sum(mean_at_first, expected):
+    def template(use_grad_mean):
+        return eqopt.MultiSteps(SGD(1.0), 3, use_grad_mean=use_grad_mean)
+
+    p, old = run(template(mean_at_first).init(0 * ONE), 0 * ONE, 2)
+    assert template(not mean_at_first).init(p, carry=old).step(ONE, p)[0] == pytest.approx(expected)
+
+
+def test_a_rename_keeps_the_state():
+    params = {"encoder": {"w": ONE}, "head": ONE}
+    _, old = run(Adam(0.1).init(params), params, 3)
+    carry = Carry(old, rename={"encoder.": "backbone.encoder."})
+    opt = Adam(0.1).init({"backbone": {"encoder": {"w": ONE}}, "head": ONE}, carry=carry)
+    assert_same_bits(jax.tree.leaves(opt), jax.tree.leaves(old))
+    with pytest.raises(ValueError, match="no old name begins with 'decoder'"):
+        Adam(0.1).init(params, carry=Carry(old, rename={"decoder": "x"}))
+
+
+@pytest.mark.parametrize("storage", [None, "int8"])
+def test_rows_go_on_and_fresh_rows_start_afresh(storage, tmp_path):
+    template, storage = eqopt.AverageWeights(Adam(0.01), 0.5), eqopt.Storage(storage)
+    table = {"tokens": jnp.zeros((2, 2048))}
+    table, old = run(template.init(table, storage=storage), table, 300)
+    grown = {"tokens": jnp.concatenate([table["tokens"][::-1], jnp.zeros((1, 2048))])}
+    opt = template.init(grown, storage=storage, carry=Carry(old, rows={"tokens": [1, 0, -1]}))
+    assert "1 rows fresh" in opt.summary()
+
+    eqopt.save(tmp_path / "run", opt)
+    new, opt = run(eqopt.load(tmp_path / "run", template.init(grown, storage=storage)), grown, 1)
+    assert_close(new["tokens"] - grown["tokens"], np.full((3, 2048), -0.01), 2e-4)
+    assert_close(opt.eval_params(new)["tokens"][2], new["tokens"][2], 1e-7)
+
+
+def test_rows_follow_a_factored_slot_and_warn_of_their_age():
+    template, table = eqopt.SM3(0.1), jnp.zeros((2, 3))
+    _, old = template.init(table).step(jnp.array([[1.0, 1, 1], [2, 2, 2]]), table)
+    pruned = template.init(table[:1], carry=Carry(old, rows={"params": [1]}))
+    assert pruned.state["mu_0"]["params"].tolist() == [4]
+    with pytest.warns(UserWarning, match="not elementwise"):
+        template.init(table, carry=Carry(old, rows={"params": [1, -1]}))
+    with pytest.raises(ValueError, match="2 integers, each from -1 to 1"):
+        template.init(table, carry=Carry(old, rows={"params": [0, 2]}))
+
+
+def test_a_restart_begins_the_schedule_again_and_keeps_the_ages():
+    p, old = run(Adam(0.1).init(ONE), ONE, 10)
+    opt = Adam(eqopt.schedules.Linear(0.5, 5, 0.0)).init(p, carry=Carry(old, restart=True))
+    assert opt.count == 0
+    assert p - opt.step(ONE, p)[0] == pytest.approx(0.5, rel=1e-4)
