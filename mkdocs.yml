@@ -41,20 +41,27 @@ plugins:
             docstring_options: { warn_missing_types: false, returns_multiple_items: false }
 
 nav:
-  - Using eqopt:
-      - Getting started: index.md
+  - Getting started: index.md
+  - Train:
       - Choosing an optimizer: choosing.md
+      - The transformer preset: preset.md
       - Recipes: recipes.md
+      - Fine-tuning: fine_tuning.md
+      - Diagnosing a run: diagnosing.md
       - Schedules: schedules.md
       - Precision and memory: precision.md
       - Checkpoints: checkpoints.md
       - Sharding: sharding.md
-      - What is checked: checks.md
-      - Coming from other libraries: migrating.md
-      - Writing an optimizer: writing.md
+  - Fit: fitting.md
+  - Write your own: writing.md
+  - Move to eqopt:
+      - Beside other libraries: comparison.md
+      - Porting code and runs: migrating.md
   - Background:
+      - What is checked: checks.md
       - Methods and their references: methods.md
       - Benchmarks: benchmarks.md
+      - Fused updates: fusion.md
       - Architecture: architecture.md
       - Compatibility: compatibility.md
   - Reference:
@@ -63,6 +70,8 @@ nav:
       - Wrappers: reference/wrappers.md
       - Transforms: reference/transforms.md
       - Functions: reference/functions.md
+      - The protocol: reference/protocol.md
+      - eqopt.presets: reference/presets.md
       - eqopt.schedules: reference/schedules.md
       - eqopt.projections: reference/projections.md
       - eqopt.tree: reference/tree.md

@@ -72,8 +72,8 @@ def test_a_rename_keeps_the_state():
         Adam(0.1).init(params, carry=Carry(old, rename={"decoder": "x"}))
 
 
-@pytest.mark.parametrize("storage", [None, "int8"])
-def test_rows_go_on_and_fresh_rows_start_afresh(storage, tmp_path):
+@pytest.mark.parametrize(("storage", "share"), [(None, 1e-4), ("int8", 0.1)])
+def test_rows_go_on_and_fresh_rows_start_afresh(storage, share, tmp_path):
     template, storage = eqopt.AverageWeights(Adam(0.01), 0.5), eqopt.Storage(storage)
     table = {"tokens": jnp.zeros((2, 2048))}
     table, old = run(template.init(table, storage=storage), table, 300)
@@ -83,7 +83,7 @@ def test_rows_go_on_and_fresh_rows_start_afresh(storage, tmp_path):
 
     eqopt.save(tmp_path / "run", opt)
     new, opt = run(eqopt.load(tmp_path / "run", template.init(grown, storage=storage)), grown, 1)
-    assert_close(new["tokens"] - grown["tokens"], np.full((3, 2048), -0.01), 2e-4)
+    assert_close(new["tokens"] - grown["tokens"], np.full((3, 2048), -0.01), 0.01 * share)
     assert_close(opt.eval_params(new)["tokens"][2], new["tokens"][2], 1e-7)
 
 
@@ -100,6 +100,6 @@ def test_rows_follow_a_factored_slot_and_warn_of_their_age():
 
 def test_a_restart_begins_the_schedule_again_and_keeps_the_ages():
     p, old = run(Adam(0.1).init(ONE), ONE, 10)
-    opt = Adam(eqopt.schedules.Linear(0.5, 5, 0.0)).init(p, carry=Carry(old, restart=True))
+    opt = Adam(eqopt.schedules.CosineDecay(0.5, 5)).init(p, carry=Carry(old, restart=True))
     assert opt.count == 0
     assert p - opt.step(ONE, p)[0] == pytest.approx(0.5, rel=1e-4)

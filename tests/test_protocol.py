@@ -250,18 +250,21 @@ def test_arguments_in_their_usual_forms():
     assert opt.step(params, params)[0] == {"a": 0.25, "b": 1}
 
 
+def constant(step, value):
+    return value
+
+
 def test_equal_partials_share_one_compilation():
     traces = []
 
-    def rate(step, value):
+    @jax.jit
+    def step(opt):
         traces.append(None)
-        return value
+        return opt.step(ONE, ONE)[0]
 
-    counts = []
-    for _ in range(3):
-        SGD(functools.partial(rate, value=0.5)).init(ONE).step(ONE, ONE)
-        counts.append(len(traces))
-    assert counts[2] - counts[1] < counts[0] == counts[1] - (counts[2] - counts[1])
+    for value in (0.5, 0.5, 0.5, 0.25):
+        assert step(SGD(functools.partial(constant, value=value)).init(ONE)) == 1 - value
+    assert len(traces) == 2
 
 
 def test_a_dropped_optimizer_frees_its_state():

@@ -1,6 +1,7 @@
 """Each folder of the source imports only from those before it."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -45,14 +46,17 @@ def test_methods_import_only_the_public_protocol():
 
 
 def test_methods_touch_no_private_member_of_the_engine():
-    def private(trees):
-        nodes = (x for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Attribute))
-        return {x.attr for x in nodes if x.attr.startswith("_") and not x.attr.startswith("__")}
-
-    classes = eqopt.AbstractRule, eqopt.AbstractWrapper, eqopt.Context, eqopt.Leaf
-    of_engine = {name for cls in classes for name in (*dir(cls), *cls.__dataclass_fields__)}
-    assert {"_layout", "_plan", "_objective"} <= of_engine
-    assert private(FILES[path] for path in OF_METHODS) & of_engine == set()
+    classes = eqopt.AbstractRule, eqopt.AbstractWrapper
+    of_parts = {name for cls in classes for name in (*dir(cls), *cls.__dataclass_fields__)}
+    assert {"_layout", "_plan"} <= of_parts
+    touched = [
+        (path.name, ast.unparse(node))
+        for path in OF_METHODS
+        for node in ast.walk(FILES[path])
+        if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
+        if node.attr in of_parts or ast.unparse(node.value) == "ctx"
+    ]
+    assert touched == []
 
 
 @pytest.mark.parametrize("cls", [eqopt.Adam, eqopt.AdamW, eqopt.SGD])

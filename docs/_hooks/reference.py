@@ -13,9 +13,16 @@ _TITLES = {
     "wrappers": "Wrappers",
     "transforms": "Transforms",
     "functions": "Functions",
+    "protocol": "The protocol",
 }
 _SHARED_METHODS = ["init", "step", "descend", "replace", "count", "metrics", "eval_params"]
 _SHARED_METHODS += ["observe", "state_dict", "load_state_dict", "shard_like", "summary"]
+_SHARED_METHODS += ["partition", "master_params"]
+_MADE_BY_EQOPT = ("Role", "Leaf", "Axes", "Context", "Result", "Status", "AbstractWrapper")
+_PROTOCOL = """AbstractRule AbstractTransform AbstractTreeRule AbstractTreeTransform AbstractWrapper
+Axes Context Hyper Leaf OptionalHyper hyper option required_hyper selector tracked"""
+_HOOKS = ["apply", "init_leaf", "evolve", "start", "gradient", "record", "evaluate", "constrain"]
+_HOOKS += ["listen", "report", "slot_axes", "carry_from", "upgrade"]
 
 
 def on_files(files, config):
@@ -32,25 +39,30 @@ def on_files(files, config):
 
 
 def _page_of(name, value):
+    if name in _PROTOCOL.split():
+        return "protocol"
     package = getattr(value, "__module__", "").removeprefix("eqopt._").split(".")[0]
     if package in _TITLES and inspect.isclass(value):
         return package
     if name == "FromOptax":
         return "rules"
-    return "functions" if inspect.isfunction(value) and package != "core" else "interface"
+    return "functions" if inspect.isfunction(value) else "interface"
 
 
 def _entry(module, name):
     value = getattr(module, name)
     parts = [f"## {name}"]
     is_concrete = inspect.isclass(value) and not inspect.isabstract(value)
-    if inspect.isfunction(value) or (is_concrete and name not in ("Role", "Leaf", "Axes")):
+    if inspect.isfunction(value) or (is_concrete and name not in _MADE_BY_EQOPT):
         parts.append(f"```python\n{_signature(name, value)}\n```")
     parts.append(f"::: {module.__name__}.{name}")
     if name == "AbstractOptimizer":
         parts[-1] += f"\n    options: {{inherited_members: true, members: {_SHARED_METHODS}}}"
-    elif is_concrete and issubclass(value, eqopt.AbstractRule):
-        parts[-1] += "\n    options: {members: false}"
+    elif name == "AbstractTreeRule":
+        parts[-1] += f"\n    options: {{inherited_members: true, members: {_HOOKS}}}"
+    elif is_concrete and hasattr(value, "init_leaf") and not name.startswith("Abstract"):
+        own = [x for x in vars(value) if x == "scale"]
+        parts[-1] += f"\n    options: {{members: {own or 'false'}}}"
     elif inspect.isfunction(value):
         parts[-1] += "\n    options: {separate_signature: false}"
     return "\n\n".join(parts)

@@ -71,7 +71,9 @@ class _Builder:
         self._seen[name := type(template).__name__] += 1
         plan = Plan({}, {}, False, self._storage, stream=f"{name}/{self._seen[name]}")
         fields = (
-            _own_arrays(template) | self._resolved(template) | {"_joined": (), "_remainder": {}}
+            _own_arrays(template)
+            | self._resolved(template)
+            | {"_joined": (), "_remainder": {}, "_seen": {}}
         )
         part = altered(template, _layout=_shared(layout), _plan=plan, **fields)
         part, done = with_fresh_slots(part, self._params, self._placed, self._exact), []

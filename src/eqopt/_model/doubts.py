@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping
 
+import equinox as eqx
 import jax
 
 from .._math import is_array, is_inexact_array, is_numeric, is_whole, some
@@ -67,6 +68,8 @@ def warn_of_doubts(model: Flat, params: Collection[str], trainable: Collection[s
 def _contents(holder: object) -> list[object]:
     if inspect.isroutine(holder) or inspect.isclass(holder) or inspect.ismodule(holder):
         return []
+    if isinstance(holder, eqx.Module):
+        return jax.tree.leaves(holder)
     if isinstance(holder, Mapping):
         return list(holder.values())
     if isinstance(holder, list | tuple | set | frozenset):

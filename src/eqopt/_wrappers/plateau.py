@@ -1,6 +1,7 @@
 """Lower the learning rate when a validation metric stalls."""
 
 import math
+import re
 from dataclasses import KW_ONLY
 from typing import Self
 
@@ -9,6 +10,9 @@ from jaxtyping import Array
 
 from .._engine import AbstractWrapper, Context, Hyper, Inner, hyper, tracked
 from .._math import Count, Flag, Named, Scalar, times
+
+# A rule's rate, perhaps in a group, but not what `Monitor` reports of a parameter so named.
+_RATE = re.compile(r"((?!(grad_norm|update_norm|param_norm|nonfinite)/)[^/]+/)*learning_rate")
 
 
 class ReduceOnPlateau(AbstractWrapper[Inner]):
@@ -63,5 +67,5 @@ class ReduceOnPlateau(AbstractWrapper[Inner]):
         return params, self.evolve(inner=inner), applied
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
-        rates = (key for key in metrics if key.rpartition("/")[2] == "learning_rate")
+        rates = filter(_RATE.fullmatch, metrics)
         return metrics | {key: times(self.plateau_scale, metrics[key]) for key in rates}
