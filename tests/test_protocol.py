@@ -273,3 +273,26 @@ def test_a_dropped_optimizer_frees_its_state():
     del opt
     gc.collect()
     assert slot() is None
+
+
+@pytest.mark.parametrize("wanted", ["value", ("valeu",)])
+def test_needs_are_checked(wanted):
+    class Needy(Polyak):
+        needs = wanted
+
+    with pytest.raises(TypeError, match="needs"):
+        Needy()
+
+
+def test_a_typed_rule_may_have_an_apply_of_its_own():
+    class Own(eqopt.SGD, eqopt.AbstractRule[Factored]):
+        def apply(self):
+            raise AssertionError
+
+        def init_leaf(self, param, leaf):
+            return FITTING
+
+        def step_leaf(self, grad, param, state, leaf):
+            return param - grad, state
+
+    assert not Own(1.0).init(MATRIX).step(MATRIX, MATRIX)[0]["w"].any()

@@ -1,5 +1,6 @@
 """Typed state: read a part's declared slots, and have jaxtyping check them."""
 
+import re
 import typing
 from collections.abc import Mapping
 from typing import Any, NotRequired, Required
@@ -52,4 +53,5 @@ def violations(state_type: Any, param: Array, state: Mapping[str, Any]) -> list[
 
 
 def _spelt(annotation: Any) -> str:
-    return annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    return re.sub(r"[\w.]+\.Array", "Array", text)

@@ -9,6 +9,9 @@ from .._math import Flag, Named, Scalar
 from .carry import with_tracked_of
 from .context import Context
 from .leaf import Leaf
+from .stack import member
+
+_NEEDS = ("value", "loss", "hvp", "residuals")
 
 
 class Hooks:
@@ -26,6 +29,13 @@ class Hooks:
     elementwise = False
 
     _has_default_hooks = True
+
+    def __check_init__(self) -> None:
+        for name in ("needs", "traits"):
+            if isinstance(value := member(cast(Any, self), name), str):
+                raise TypeError(f'{type(self).__name__}\'s {name} is a tuple, as in ("{value}",).')
+        if unknown := set(member(cast(Any, self), "needs", ())) - set(_NEEDS):
+            raise TypeError(f"{type(self).__name__} needs {min(unknown)!r}, not one of {_NEEDS}.")
 
     def start(self, params: Named, ctx: Context) -> Self:
         """Fill the `tracked(None)` fields, in `init`. The parts within have no state yet."""

@@ -49,7 +49,7 @@ class Part(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTypeIssu
     # The low bits of half-precision weights, in the outermost part only.
     _remainder: Named = eqx.field(init=False, repr=False, default_factory=dict)
     # In a state of `to_optax` only: the hyperparameters of the template that it last saw.
-    _seen: dict[str, Any] = eqx.field(init=False, repr=False, default_factory=dict)
+    _last_template: dict[str, Any] = eqx.field(init=False, repr=False, default_factory=dict)
     _plan: Plan = eqx.field(init=False, repr=False, default_factory=_unset, static=True)
     _layout: Layout = eqx.field(init=False, repr=False, default_factory=_unset, static=True)
 

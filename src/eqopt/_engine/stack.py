@@ -29,9 +29,10 @@ def member(part: Part, name: str, default: Any = None) -> Any:
     """A hook or a declaration of the protocol, if the part's class has one of its own.
 
     A per-parameter rule may use these names for something else, so there only a class that
-    declares its state is asked.
+    declares its state is asked, and never for `apply` or `needs`.
     """
-    if name in part.__dataclass_fields__:
+    is_plain = not hasattr(part, "_has_default_hooks")
+    if name in part.__dataclass_fields__ or (is_plain and name in ("apply", "needs")):
         return default
     for members in map(vars, type(part).__mro__):
         is_asked = not part._is_leafwise or members.get("_declares_state")

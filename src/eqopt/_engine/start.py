@@ -73,7 +73,7 @@ class _Builder:
         fields = (
             _own_arrays(template)
             | self._resolved(template)
-            | {"_joined": (), "_remainder": {}, "_seen": {}}
+            | {"_joined": (), "_remainder": {}, "_last_template": {}}
         )
         part = altered(template, _layout=_shared(layout), _plan=plan, **fields)
         part, done = with_fresh_slots(part, self._params, self._placed, self._exact), []

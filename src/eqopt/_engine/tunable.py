@@ -105,7 +105,8 @@ def check_declarations(module: Any) -> None:
         if not field.metadata.get("static") and not all(map(is_numeric, jax.tree.leaves(value))):
             raise TypeError(
                 f"{label} holds something that is not an array. "
-                "Declare it with eqx.field(static=True)."
+                "Declare it with eqx.field(static=True), or drop its annotation if it belongs to "
+                "the class."
             )
         if not field.metadata and isinstance(value, int | float):
             raise TypeError(
