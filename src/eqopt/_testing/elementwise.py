@@ -1,0 +1,53 @@
+"""Hold a rule or a transform to its promise that entries are independent."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from .._engine import AbstractTransform, AbstractWrapper, Carry, Context
+from .._engine.stack import having, is_elementwise, parts
+from .._math import Named
+from .._rules.sgd import SGD
+from .._wrappers.chain import Chain
+from .problem import STEPS, array, require_close
+
+_KEPT = np.indices((3, 4)).sum(0) % 2 == 0  # each row and column has entries of both kinds
+
+
+class _RateByRow(AbstractWrapper):
+    moves_weights = False
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
+        rates = {"w": np.array([[1], [0.5], [0.25]], np.float32)}
+        params, inner, _ = ctx.run(self.inner, grads, params, rates=rates)  # pyright: ignore[reportArgumentType]
+        return params, self.evolve(inner=inner)
+
+
+def check_elementwise(template: Any) -> None:
+    for _, part in parts(template):
+        if part._is_leafwise and is_elementwise(part) and not having(part, "whole_tree"):
+            rule = Chain(part, SGD(0.1)) if isinstance(part, AbstractTransform) else part
+            _check(_RateByRow(rule), type(part).__name__)
+
+
+def _check(template: Any, name: str) -> None:
+    @jax.jit
+    def run(w: Array, grads: Array) -> Array:
+        # A fresh row gives the parameter a count for each row.
+        carry = Carry(template.init({"w": w}), rows={"w": np.array([0, 1, -1])})
+        start = {"w": w}, template.init({"w": w}, carry=carry)
+        (params, opt), _ = jax.lax.scan(
+            lambda x, g: (x[1].step({"w": g}, x[0]), None), start, grads
+        )
+        return opt.eval_params(params)["w"]
+
+    w, grads = np.asarray(array(3, 4)), np.asarray(array(STEPS, 3, 4, seed=1))
+    factor = np.where(_KEPT, 1, -100).astype(np.float32)
+    try:
+        found, expected = run(w * abs(factor), grads * factor[None]), run(w, grads)
+    except (TypeError, ValueError) as error:
+        raise AssertionError(f"{name} fails on a rate and a count by row: {error}") from error
+    what = f"entries under {name}, when only the others changed"
+    require_close({"w": np.asarray(found)[_KEPT]}, {"w": np.asarray(expected)[_KEPT]}, what, 1e-6)

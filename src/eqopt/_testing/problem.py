@@ -1,0 +1,84 @@
+"""The small problem that the checks train on, and ways to step through it."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._engine.stack import having
+from .._math import Scalar, abs2, is_complex, total, widened
+from .._solve.least_squares import LeastSquares
+
+STEPS = 6  # enough for an accumulation or a lookahead to complete
+
+Pick: TypeAlias = Callable[[PyTree], PyTree]
+"""Picks what the loss depends on."""
+
+
+def array(*shape: int, dtype: Any = np.float32, seed: int = 0) -> Array:
+    real, imaginary = np.random.default_rng(seed).uniform(0.6, 1.4, (2, *shape))
+    return jnp.asarray(np.asarray(real + 1j * imaginary if is_complex(dtype) else real, dtype))
+
+
+def whole(params: PyTree) -> PyTree:
+    return params
+
+
+def residuals(params: PyTree) -> list[Array]:
+    """Those of a quadratic bowl around 0.25, with a different curvature for each element."""
+
+    def scaled(x: Array) -> Array:
+        curvature = np.linspace(0.5, 1, x.size).reshape(x.shape)
+        return np.sqrt(curvature).astype(x.dtype) * (x - 0.25)
+
+    return [scaled(widened(x)) for x in jax.tree.leaves(params) if eqx.is_inexact_array(x)]
+
+
+def loss(params: PyTree) -> Scalar:
+    # Like a real loss it never reaches 0, where a step of loss / |gradient|^2 is undefined.
+    return total(jnp.sum(abs2(x)) for x in residuals(params)) + 1e-20
+
+
+def loss_for(opt: Any, pick: Pick = whole) -> Callable[[PyTree], Scalar]:
+    if having(opt, "residuals"):
+        return LeastSquares(lambda params: residuals(pick(params)))
+    return lambda params: loss(pick(params))
+
+
+def advance(params: PyTree, opt: Any, pick: Pick = whole) -> tuple[PyTree, Any]:
+    if having(opt, "uses_loss", "value", "hvp"):
+        return opt.descend(loss_for(opt, pick), params)[:2]
+    return opt.step(eqx.filter_grad(loss_for(opt, pick))(params), params)
+
+
+def train(params: PyTree, opt: Any, steps: int = STEPS, pick: Pick = whole) -> tuple[PyTree, Any]:
+    """Runs of any length share one compiled loop."""
+    return _loop(params, opt, np.array(steps, np.int32), pick)
+
+
+@eqx.filter_jit
+def _loop(params: PyTree, opt: Any, steps: Any, pick: Pick) -> tuple[PyTree, Any]:
+    arrays, rest = eqx.partition(params, eqx.is_array)
+
+    def step(_: Array, carry: tuple) -> tuple:
+        params, opt = advance(eqx.combine(carry[0], rest), carry[1], pick)
+        return eqx.filter(params, eqx.is_array), opt
+
+    arrays, opt = jax.lax.fori_loop(0, steps, step, (arrays, opt))
+    return eqx.combine(arrays, rest), opt
+
+
+def require(holds: Any, message: str) -> None:
+    if not holds:
+        raise AssertionError(message)
+
+
+def require_close(found: PyTree, expected: PyTree, what: str, tolerance: float = 1e-5) -> None:
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
+    for (path, a), b in pairs:
+        gap = np.max(np.abs(np.asarray(a, complex) - np.asarray(b, complex)), initial=0)
+        require(gap <= tolerance, f"{what}: {jax.tree_util.keystr(path)} is off by {gap:.1e}")
