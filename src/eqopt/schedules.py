@@ -151,7 +151,7 @@ class ExponentialDecay(_AbstractFormula):
     $$v_t = v_0 \, r^{t / T}$$
 
     `staircase` rounds $t / T$ down. With a rate above 1 the value grows, and stops at the
-    largest finite float.
+    largest finite float. `end_value` is a floor for a rate below 1, and otherwise a ceiling.
 
     Example:
         ```python
@@ -163,16 +163,21 @@ class ExponentialDecay(_AbstractFormula):
     decay_steps: Hyper = required_hyper(at_least=1, integer=True)
     decay_rate: Hyper = required_hyper(above=0)
     staircase: bool = option(False)
+    _: KW_ONLY
+    end_value: OptionalHyper = hyper(None)
 
     def _value(self, step: Array) -> Array:
         start, rate = self.init_value, self.decay_rate
         periods = curves.periods(step, self.decay_steps, self.staircase, rate.dtype)
         fits = jnp.isfinite(start * rate**periods)
         value = start * rate ** jnp.where(fits, periods, 0)
-        return jnp.where(fits, value, jnp.sign(value) * jnp.finfo(value.dtype).max)
+        value = jnp.where(fits, value, jnp.sign(value) * jnp.finfo(value.dtype).max)
+        if (end := self.end_value) is None:
+            return value
+        return jnp.where(rate < 1, jnp.maximum(value, end), jnp.minimum(value, end))
 
     def _levels(self) -> tuple[Any, ...]:
-        return (self.init_value,)
+        return tuple(x for x in (self.init_value, self.end_value) if x is not None)
 
 
 class InverseTimeDecay(_AbstractFormula):
@@ -207,6 +212,7 @@ class CosineDecay(_AbstractFormula):
     $$v_t = v_\text{end} + (v_0 - v_\text{end}) \frac{1 + \cos(\pi \min(t, T) / T)}{2}$$
 
     `end_value` is the value itself, where optax's `alpha` is a fraction of the first one.
+    `exponent` raises the fraction in the formula to a power.
 
     Example:
         ```python
@@ -217,9 +223,11 @@ class CosineDecay(_AbstractFormula):
     init_value: Hyper = required_hyper()
     decay_steps: Hyper = required_hyper(at_least=0, integer=True)
     end_value: Hyper = hyper(0.0)
+    _: KW_ONLY
+    exponent: OptionalHyper = hyper(None, above=0)
 
     def _value(self, step: Array) -> Array:
-        return curves.cosine(self.init_value, self.end_value, step, self.decay_steps)
+        return curves.cosine(self.init_value, self.end_value, step, self.decay_steps, self.exponent)
 
     def _levels(self) -> tuple[Any, ...]:
         return self.init_value, self.end_value
@@ -228,7 +236,7 @@ class CosineDecay(_AbstractFormula):
 class WarmupCosine(_AbstractFormula):
     """A line from 0 to the peak at `warmup_steps`, then a cosine to `end_value` at `total_steps`.
 
-    The total includes the warm-up.
+    The total includes the warm-up. `exponent` is as for `CosineDecay`.
 
     Example:
         ```python
@@ -241,13 +249,16 @@ class WarmupCosine(_AbstractFormula):
     warmup_steps: Hyper = required_hyper(at_least=0, integer=True)
     total_steps: Hyper = required_hyper(at_least=1, integer=True)
     end_value: Hyper = hyper(0.0)
+    _: KW_ONLY
+    exponent: OptionalHyper = hyper(None, above=0)
 
     def _check_together(self) -> None:
         arguments.check_within_total(self, "warmup_steps")
 
     def _value(self, step: Array) -> Array:
         peak, warmup = self.peak_value, self.warmup_steps
-        fall = curves.cosine(peak, self.end_value, step - warmup, self.total_steps - warmup)
+        length = self.total_steps - warmup
+        fall = curves.cosine(peak, self.end_value, step - warmup, length, self.exponent)
         return jnp.where(step <= warmup, curves.line(0.0, peak, step, warmup), fall)
 
     def _levels(self) -> tuple[Any, ...]:
@@ -348,6 +359,7 @@ class CosineRestarts(_AbstractFormula):
         decay_steps: $T$, the length of the first cycle.
         length_factor: $m$, a whole number. Each cycle is this many times as long as the last.
         decay_rate: $r$. Each cycle is this many times as high as the last.
+        exponent: As for `CosineDecay`.
 
     Example:
         ```python
@@ -362,6 +374,7 @@ class CosineRestarts(_AbstractFormula):
     _: KW_ONLY
     length_factor: Hyper = hyper(1, at_least=1, integer=True)
     decay_rate: Hyper = hyper(1.0, above=0, at_most=1)
+    exponent: OptionalHyper = hyper(None, above=0)
 
     def _value(self, step: Array) -> Array:
         dtype, first, factor = self.init_value.dtype, self.decay_steps, self.length_factor
@@ -371,7 +384,7 @@ class CosineRestarts(_AbstractFormula):
         length = first.astype(dtype) * ((factor - 1).astype(dtype) * start.astype(dtype) + 1)
         height = self.decay_rate ** cycle.astype(dtype)
         peak = height * self.init_value + (1 - height) * self.end_value
-        return curves.cosine(peak, self.end_value, done, length)
+        return curves.cosine(peak, self.end_value, done, length, self.exponent)
 
     def _levels(self) -> tuple[Any, ...]:
         return self.init_value, self.end_value

@@ -62,6 +62,7 @@ class AbstractMatrixRule(AbstractRule[State]):
 
     decoupled_decay = True
     _usual_rate: ClassVar[str] = "0.02"
+    _is_divisible: ClassVar[bool] = False  # `_slot_matrices` describes all of its state
 
     @abc.abstractmethod
     def _init_matrices(self, param: Tensor, axes: Axes) -> State: ...
@@ -102,6 +103,15 @@ class AbstractMatrixRule(AbstractRule[State]):
             )
         return self
 
+    def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes | None:
+        """How a slot, or for None the parameter, divides into matrices that step alone."""
+        if not self._is_divisible or type(self).step_leaf is not AbstractMatrixRule.step_leaf:
+            return None
+        return self._slot_matrices(slot, self._axes(leaf.role, leaf.axes))
+
+    def _slot_matrices(self, slot: str | None, axes: Axes) -> Axes | None:
+        return axes if slot is None or slot in ("mu", "nu") else None
+
     def _axes(self, role: Role, axes: Axes) -> Axes:
         if not (self.outputs_last and role is Role.OTHER) or axes.splits:
             return axes
@@ -139,13 +149,21 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
         """Whether to refresh: on the first update, and periodically from there."""
         return (leaf.count - 1) % self.precondition_frequency == 0
 
+    def _slot_matrices(self, slot: str | None, axes: Axes) -> Axes | None:
+        batch, rows, cols = axes.matrix_shape
+        size = {"left": rows, "right": cols}.get((slot or "").partition("_")[0])
+        if size is None:
+            return super()._slot_matrices(slot, axes)
+        return Axes((batch, size, size), outputs=(1,), inputs=(2,))
+
     def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int | None, ...] | None:
         if not slot.startswith(("left", "right")):
             return None
         axes = self._axes(leaf.role, leaf.axes)
-        is_stacked = 0 not in axes.outputs + axes.inputs
+        sides = axes.outputs + axes.inputs
+        others = (axis for axis in range(len(axes.shape)) if axis not in sides)
         own = axes.outputs if slot.startswith("left") else axes.inputs
-        return 0 if is_stacked else None, own[0], None
+        return next(others, None), own[0], None
 
 
 def factors(grad: Matrices, state: Any) -> dict[str, Matrices]:

@@ -49,9 +49,9 @@ def _newton_schulz(x: Matrices, quintics: list[_Quintic]) -> Matrices:
     """Apply each quintic in turn to the singular values, through the smaller Gram matrix."""
     _, rows, cols = x.shape
     is_wide, is_oblong = rows <= cols, max(rows, cols) >= 2 * min(rows, cols)
-    # Two steps on one Gram matrix save two products along the long side. More than two,
-    # or the steep first one among them, diverge where products are rounded to bfloat16.
-    stride = 2 if is_oblong else 1
+    # Two steps on one Gram matrix save two products along the long side. Where products are
+    # rounded to bfloat16, only the standard quintic has the margin for it, and not at first.
+    stride = 2 if is_oblong and set(quintics) == {_STANDARD} else 1
     later = [quintics[i : i + stride] for i in range(1, len(quintics), stride)]
     for first, *others in [quintics[:1], *later]:
         gram = x @ adjoint(x) if is_wide else adjoint(x) @ x
@@ -99,11 +99,19 @@ class AbstractMuon(AbstractMatrixRule[State]):
     ns_coeffs: Literal["standard", "polar_express"] | _Quintic = eqx.field(
         static=True, default="standard", converter=_as_coeffs
     )
+    bias_correction: bool = option(True)
+
+    # The iteration would lift the rounding noise in a low-rank momentum to full size.
+    exact_slots = ("mu",)
 
     def _orthogonal(self, grad: Tensor, state: MuonState, leaf: Leaf) -> tuple[Matrices, Tensor]:
         """The orthogonalised momentum, and the new `mu`."""
         mu = average(state["mu"], grad, self.beta)
-        x = leaf.axes.to_matrices(momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov))
+        if self.bias_correction:
+            x = momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov)
+        else:
+            x = average(mu, grad, self.beta) if self.nesterov else mu
+        x = leaf.axes.to_matrices(x)
         x = divide(x, norm(x, PER_MATRIX) + self.eps)
         return _newton_schulz(x, _quintics(self.ns_coeffs, self.ns_steps)), mu
 
@@ -141,6 +149,9 @@ class Muon(AbstractMuon[MuonState]):
         ns_steps: The number of Newton-Schulz steps.
         ns_coeffs: `"standard"`, `"polar_express"`, which changes from step to step and
             converges to the exact polar factor, or your own `(a, b, c)`.
+        bias_correction: True follows optax, which debiases the two terms of a Nesterov
+            step by different factors. False follows the authors' code and PyTorch, where
+            $\hat M = \beta M + (1 - \beta) G$. The difference fades as $\beta^t$.
         outputs_last: Read arrays that no Equinox layer owns as Flax kernels, whose last
             axis is the output and all others inputs, instead of as `(..., out, in)`.
 
@@ -152,6 +163,8 @@ class Muon(AbstractMuon[MuonState]):
         model, opt = opt.step(grads, model)
         ```
     """
+
+    _is_divisible = True
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> MuonState:
         return {"mu": jnp.zeros_like(param)}
@@ -184,6 +197,7 @@ class NorMuon(AbstractMuon[NorMuonState]):
         consistent_rms: With `None`, $s$ is the norm of Muon's update, as in the authors'
             code, so Muon's rate carries over. A number is the update's exact root mean
             square; the paper has 0.2.
+        bias_correction: As for `Muon`. Pass False to follow the authors' code.
 
     Example:
         ```python
@@ -197,10 +211,15 @@ class NorMuon(AbstractMuon[NorMuonState]):
     _: KW_ONLY
     b2: Hyper = hyper(0.95, at_least=0, below=1)
 
+    exact_slots = ("mu", "nu")
+    _is_divisible = True
+
     def _init_matrices(self, param: Tensor, axes: Axes) -> NorMuonState:
-        splits = axes.splits or (1,) * param.ndim
-        per_neuron = [splits[a] if a in axes.inputs else n for a, n in enumerate(param.shape)]
-        return {"mu": jnp.zeros_like(param), "nu": jnp.zeros(per_neuron, param.real.dtype)}
+        nu = jnp.zeros(_neurons(axes).shape, param.real.dtype)
+        return {"mu": jnp.zeros_like(param), "nu": nu}
+
+    def _slot_matrices(self, slot: str | None, axes: Axes) -> Axes | None:
+        return _neurons(axes) if slot == "nu" else super()._slot_matrices(slot, axes)
 
     def _step_matrices(
         self, grad: Tensor, param: Tensor, state: NorMuonState, leaf: Leaf
@@ -208,7 +227,7 @@ class NorMuon(AbstractMuon[NorMuonState]):
         orthogonal, mu = self._orthogonal(grad, state, leaf)
         _, rows, cols = orthogonal.shape
         squares = jnp.mean(abs2(orthogonal), 2, keepdims=True)
-        neurons = dataclasses.replace(leaf.axes, shape=state["nu"].shape)
+        neurons = _neurons(leaf.axes)
         nu = average(neurons.to_matrices(state["nu"]), squares, self.b2)
         normalised = divide(orthogonal, safe_sqrt(nu) + self.eps)
         if self.consistent_rms is None:
@@ -217,3 +236,10 @@ class NorMuon(AbstractMuon[NorMuonState]):
             length = self.consistent_rms * math.sqrt(rows * cols)
         direction = length * divide(normalised, norm(normalised, PER_MATRIX))
         return self._moved(param, direction, leaf), {"mu": mu, "nu": neurons.from_matrices(nu)}
+
+
+def _neurons(axes: Axes) -> Axes:
+    """The axes of an array with one entry for each row of each matrix."""
+    splits = axes.splits or (1,) * len(axes.shape)
+    shape = tuple(splits[a] if a in axes.inputs else n for a, n in enumerate(axes.shape))
+    return dataclasses.replace(axes, shape=shape)

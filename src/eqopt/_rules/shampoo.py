@@ -100,7 +100,9 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     matrix_eps: Hyper = hyper(1e-6, above=0, at_most=1)
     graft: Literal["adam", "sgd"] | None = option("adam")
 
-    exact_slots = ("left", "right", "left_root", "right_root")
+    # The roots magnify what is small in `mu`, its rounding noise too.
+    exact_slots = ("mu", "nu", "left", "right", "left_root", "right_root")
+    _is_divisible = True
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> ShampooState:
         moments = zero_moments(param) if self.graft == "adam" else {"mu": jnp.zeros_like(param)}

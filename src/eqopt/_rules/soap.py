@@ -133,7 +133,9 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
     shampoo_beta: OptionalHyper = hyper(None, at_least=0, below=1)
     eps: Hyper = hyper(1e-8, at_least=0)
 
-    exact_slots = ("left", "right", "left_basis", "right_basis")
+    # Rounding noise in `mu` would be rotated into directions where `nu` is tiny.
+    exact_slots = ("mu", "nu", "left", "right", "left_basis", "right_basis")
+    _is_divisible = True
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> SOAPState:
         return self._init_sides(param, axes, "basis") | zero_moments(param)

@@ -22,9 +22,13 @@ def line(start: Array | float, end: Array, step: Array, length: Array) -> Array:
     return jnp.where(step >= length, end, left * start + done * end)
 
 
-def cosine(start: Array, end: Array, step: Array, length: Array) -> Array:
+def cosine(
+    start: Array, end: Array, step: Array, length: Array, exponent: Array | None = None
+) -> Array:
     # (1 + cos) / 2, without the cancellation as it nears 0.
     weight = jnp.sin(jnp.pi / 2 * share_left(step, length, end.dtype)) ** 2
+    if exponent is not None:  # a root's slope at 0 is infinite
+        weight = jnp.where(weight > 0, jnp.where(weight > 0, weight, 1) ** exponent, 0)
     return weight * start + (1 - weight) * end
 
 
