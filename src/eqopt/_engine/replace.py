@@ -37,13 +37,18 @@ class _Owner(NamedTuple):
 def replaced(outermost: AnyPart, group: str | None, values: dict[str, Any]) -> AnyPart:
     owners = [x for prefix, part in parts(outermost) for x in _owners(prefix, (), part)]
     changes: dict[tuple, dict[str, Any]] = {}
-    for scope in [owners] if group is None else _scopes(owners, group):
-        for name, value in values.items():
+    scopes = [owners] if group is None else _scopes(owners, group)
+    for name, value in values.items():
+        having = [scope for scope in scopes if any(name in domains(x.module) for x in scope)]
+        for scope in having or [[x for scope in scopes for x in scope]]:
             changes.setdefault(_owner(scope, name)[:2], {})[name] = value
 
     def changed(part: Part, prefix: str, fields: tuple[str, ...], module: Any) -> Any:
         inner = {n: changed(part, prefix, (*fields, n), x) for n, x in _nested(module).items()}
         own = changes.get((prefix, fields), {})
+        for name in own:
+            if lost := changes.get((prefix, (*fields, name))):
+                raise TypeError(f"{min(lost)} belongs to the {name} that this call replaces.")
         module = altered(module, **inner)
         module = altered(module, **{n: _prepared(part, module, n, x) for n, x in own.items()})
         for name, domain in domains(module).items():
@@ -68,19 +73,22 @@ def _owners(prefix: str, fields: tuple[str, ...], module: Any) -> Iterator[_Owne
 
 
 def _scopes(owners: list[_Owner], group: str) -> list[list[_Owner]]:
-    """For each group that `group` means, the owners in it."""
+    """The owners in the group that `group` names, or in each that it matches as a glob."""
+
+    def within(path: str) -> list[_Owner]:
+        return [x for x in owners if f"{x.group}/".startswith(f"{path}/")]
+
     known = sorted({owner.group for owner in owners} - {""})
-    matches = [group] if group in known else [x for x in known if x.endswith(f"/{group}")]
-    if not matches:
-        matches = fnmatch.filter(known, group)
-        matches = [x for x in matches if not any(y.startswith(f"{x}/") for y in matches)]
-    elif len(matches) > 1:
-        matches = []
-    if not matches:
+    named = [group] if group in known else [x for x in known if x.endswith(f"/{group}")]
+    if len(named) == 1:
+        return [within(named[0])]
+    matches = fnmatch.filter(known, str(group)) or fnmatch.filter(known, f"*/{group}")
+    if named or not matches or not isinstance(group, str):
         raise TypeError(
             f"group={group!r} does not name one group. There are: {', '.join(known) or 'none'}."
         )
-    return [[x for x in owners if f"{x.group}/".startswith(f"{path}/")] for path in matches]
+    paths = sorted({owner.group for path in matches for owner in within(path)})
+    return [[x for x in owners if x.group == path] for path in paths]
 
 
 def _owner(scope: list[_Owner], name: str) -> _Owner:
@@ -109,7 +117,7 @@ def _owner(scope: list[_Owner], name: str) -> _Owner:
     known = sorted({name for owner in scope for name in domains(owner.module)})
     guess = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, known, n=1))
     groups = {owner.group for owner in scope}
-    where = f" in group {min(groups)!r}" * ("" not in groups)
+    where = f" in group {', '.join(map(repr, sorted(groups)))}" * ("" not in groups)
     raise TypeError(
         f"There is no hyperparameter {name}{where}, only: {', '.join(known) or 'none'}.{guess}"
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,26 +151,28 @@ def _described(arrays: dict[str, tuple[Site, Any]]) -> dict[str, Param]:
 def _declared(
     params: dict[str, Param], catalogue: Catalogue, axes: object, roles: object
 ) -> dict[str, Param]:
-    def matches(pairs: object, label: str) -> dict[str, Any]:
-        values = {}
+    def matches(pairs: object, label: str, read: Callable[[Any, str], Tree]) -> dict[str, Tree]:
+        given = {}
         for selector, value in as_pairs(pairs, label):
             for name in catalogue.select(selector, label, required=True):
-                if values.setdefault(name, value) != value:
-                    raise ValueError(f"{label}: {name} is both {values[name]!r} and {value!r}.")
-        return values
+                if read(given.setdefault(name, value), name) != read(value, name):
+                    raise ValueError(f"{label}: {name} is both {given[name]!r} and {value!r}.")
+        return {name: read(value, name) for name, value in given.items()}
 
-    new_axes, params = matches(axes, "axes"), dict(params)
-    for name, text in new_axes.items():
-        declared = declared_axes(text, name, params[name].shape)
-        params[name] = params[name]._replace(role=Role.MATRIX, axes=declared)
-    for name, role in matches(roles, "roles").items():
-        if not isinstance(role, Role):
-            raise TypeError(f"roles: {name} needs an eqopt.Role, not {show(role)}.")
+    new_axes = matches(axes, "axes", lambda x, name: declared_axes(x, name, params[name].shape))
+    params = params | {n: params[n]._replace(role=Role.MATRIX, axes=x) for n, x in new_axes.items()}
+    for name, role in matches(roles, "roles", _checked_role).items():
         param = params[name]
         if role in _RANKS and param.role is Role.OTHER:
             param = param._replace(axes=Owner(role, _RANKS[role]).axes(param.shape))
         params[name] = param._replace(role=role)
     return params
+
+
+def _checked_role(role: object, name: str) -> Role:
+    if not isinstance(role, Role):
+        raise TypeError(f"roles: {name} needs an eqopt.Role, not {show(role)}.")
+    return role
 
 
 def _is_floating(leaf: object, tree: Flat) -> bool:

@@ -1,5 +1,6 @@
 """The one language for picking parameters: globs, classes, roles, functions and masks."""
 
+import contextlib
 import dataclasses
 import difflib
 import fnmatch
@@ -56,6 +57,7 @@ class _Mask:
     """A tree of booleans, made hashable."""
 
     flags: tuple[tuple[tuple[str, ...], bool], ...]
+    union: tuple = ()  # its other reading, if it is a sequence of such trees
 
     def __repr__(self) -> str:
         return "<a tree of booleans>"
@@ -67,9 +69,11 @@ def as_selector(value: Any, label: str = "") -> Any:
         return value
     leaves = jax.tree.leaves(value)
     if leaves and leaves[0] is not value and all(map(_is_boolean, leaves)):
-        return _Mask(tuple((site.keys, bool(flag)) for site, flag in Flat(value)))
+        is_union = isinstance(value, tuple | list) and not any(map(_is_boolean, value))
+        flags = tuple((site.keys, bool(flag)) for site, flag in Flat(value))
+        return _Mask(flags, tuple(map(as_selector, value)) if is_union else ())
     if isinstance(value, tuple | list):
-        return tuple(map(as_selector, value))
+        return tuple(as_selector(x, label) for x in value)
     if isinstance(value, Collection) and not isinstance(value, Mapping) and not is_array(value):
         return tuple(sorted(map(as_selector, value), key=show))
     if callable(value) and not isinstance(value, eqx.Module):
@@ -80,7 +84,7 @@ def as_selector(value: Any, label: str = "") -> Any:
 
 def as_pairs(value: Any, label: str) -> list[tuple[Any, Any]]:
     """A dict with selectors for keys, or a sequence of such pairs."""
-    pairs = list(value.items()) if isinstance(value, Mapping) else value or []
+    pairs = list(value.items()) if isinstance(value, Mapping) else [] if value is None else value
     is_sequence = isinstance(pairs, tuple | list)
     if not is_sequence or not all(isinstance(x, tuple | list) and len(x) == 2 for x in pairs):
         raise TypeError(
@@ -129,7 +133,7 @@ class Catalogue:
             case Selection():
                 return self._reuse(selector, label)
             case _Mask():
-                return self._masked(dict(selector.flags), label)
+                return self._masked(selector, label)
             case Role():
                 return self._with_role(selector, label)
             case type():
@@ -167,8 +171,9 @@ class Catalogue:
             )
         return self.candidates.keys() & selection.names
 
-    def _masked(self, flags: dict[tuple[str, ...], bool], label: str) -> set[str]:
+    def _masked(self, mask: _Mask, label: str) -> set[str]:
         """A flag may stand for a whole subtree, as in `eqx.partition`."""
+        flags = dict(mask.flags)
 
         def prefixes(site: Site) -> list[tuple[str, ...]]:
             return [site.keys[:depth] for depth in range(len(site.keys) + 1)]
@@ -178,6 +183,9 @@ class Catalogue:
         found = {n: [flags[k] for k in prefixes(site) if k in flags] for n, site in sites.items()}
         unfit = [".".join(keys) for keys, flag in flags.items() if flag and keys not in places]
         unfit += [n for n, site in sites.items() if not found[n] and site.use is Use.PARAMETER]
+        if unfit and mask.union:
+            with contextlib.suppress(TypeError):
+                return self._match(mask.union, label)
         if unfit:
             raise TypeError(
                 f"{label}: the tree of booleans is not shaped like the model, at {some(unfit)}."
@@ -190,7 +198,7 @@ class Catalogue:
         )
         try:
             picked = function(marked)
-        except (AttributeError, LookupError, TypeError) as error:
+        except Exception as error:
             raise TypeError(
                 f"{label}: {show(function)} could not pick from the model ({error}). {_FORMS}"
             ) from error
