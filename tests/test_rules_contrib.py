@@ -175,7 +175,7 @@ def test_momo_spares_no_decay():
 )
 def test_a_first_step_too_small_to_register_is_no_reason_to_stall(opt):
     path, _ = descent(opt, jnp.array(50.0), jnp.full(500, 52.0), lambda p, to: (p - to) ** 2)
-    assert abs(path[-1] - 52) < 0.01
+    assert np.min(abs(path - 52)) < 1e-3
 
 
 @slow

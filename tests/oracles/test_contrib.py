@@ -89,8 +89,9 @@ class Kron(eqopt.Kron):
     ids=["defaults", "seldom", "diagonal"],
 )
 def test_kron_follows_psgd_jax(options, monkeypatch):
-    """It is given the same noise. Its damping and its balancing are in float32."""
-    # It imports chex, without requiring it, for one type.
+    """It is given the same noise."""
+    # It imports chex without requiring it, and a module that optax no longer has without using it.
+    monkeypatch.setitem(sys.modules, "optax._src.clipping", types.SimpleNamespace())
     monkeypatch.setitem(sys.modules, "chex", types.SimpleNamespace(Array=jax.Array))
     from psgd_jax.kron import kron
 
@@ -109,4 +110,4 @@ def test_kron_follows_psgd_jax(options, monkeypatch):
 
     expected = jax.lax.scan(step, (params, tx.init(params)), (grads, noises))[1]
     assert all(jnp.max(abs(x[-1] - x[0])) > 0.01 for x in expected.values())
-    assert_close(path, expected, 1e-7)
+    assert_close(path, expected, 1e-10)

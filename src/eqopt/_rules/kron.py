@@ -151,11 +151,15 @@ def _solved(q: Factor, x: Matrices) -> Matrices:
     """`inv(q^H) @ x`. `one_by_one` has no reverse derivative, so JAX is told what it solves."""
     if _is_diagonal(q):
         return x / q
+
+    def solve(q: Squares, y: Matrices, trans: str) -> Matrices:
+        return one_by_one(lambda q, y: solve_triangular(q, y, trans))(q, y)
+
     return lax.custom_linear_solve(
         lambda y: adjoint(q) @ y,
         x,
-        solve=lambda _, y: one_by_one(functools.partial(solve_triangular, trans="C"))(q, y),
-        transpose_solve=lambda _, y: one_by_one(solve_triangular)(q.conj(), y),
+        lambda _, y: solve(q, y, "C"),
+        lambda _, y: solve(q.conj(), y, "N"),
     )
 
 
