@@ -1,8 +1,12 @@
 import copy
+import dataclasses
+import json
 import pickle
 import signal
 import subprocess
 import sys
+import types
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -12,12 +16,15 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors
 import safetensors.numpy
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import eqopt
 from eqopt import Storage, schedules
 
 from .catalogue import OPTIMIZERS, build
 from .support import assert_same_bits, mlp
+from .test_old_checkpoints import needs_residuals, quick_first
 
 
 @pytest.fixture
@@ -31,7 +38,7 @@ def step(params, opt):
         leaves = jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array))
         return sum(jnp.sum(jnp.sin(x.astype(jnp.float32))) for x in leaves)
 
-    return opt.descend(loss, params)[:2]
+    return opt.descend(eqopt.LeastSquares(loss) if needs_residuals(opt) else loss, params)[:2]
 
 
 def run(params, opt, steps=3):
@@ -54,7 +61,7 @@ def assert_resumes(path, start):
     assert_same_bits(run(*eqopt.load(path, eqx.filter_eval_shape(start))), run(*halfway))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", quick_first(OPTIMIZERS, {"AdamW", "MultiSteps", "Prodigy"}))
 def test_every_optimizer_resumes_bit_for_bit(name, path):
     template = build(name)
     assert_resumes(path, lambda: (matrices(), template.init(matrices())))
@@ -141,7 +148,11 @@ def test_bad_files(path):
         (b"", "truncated"),
         (pickle.dumps(list(range(99))), "not an eqopt checkpoint"),
         (safetensors.numpy.save({"root": np.ones(100)}), "not an eqopt checkpoint"),
-        (whole.replace(b'"version":"1"', b'"version":"9"'), "version 9, which is newer"),
+        (whole.replace(b'"version":"2"', b'"version":"9"'), "version 9, which is newer"),
+        (whole.replace(b'"version":"2"', b'"version":"1"'), "header does not match its checksum"),
+        (whole.replace(b'"root"', b'"ruot"'), "header does not match its checksum"),
+        (whole.replace(b'"F32"', b'"I32"'), "damaged at root"),
+        (whole[:-30] + bytes(30), "damaged at root"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=words):
@@ -171,6 +182,7 @@ def test_whose_hyperparameters_win(path):
             rate_after_loading(*pair)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs file size limits")
 @pytest.mark.parametrize(("handler", "fate"), [("SIG_IGN", "OSError"), ("SIG_DFL", "killed")])
 def test_a_full_disk_or_a_kill_in_mid_write_leaves_the_old_file(handler, fate, path):
@@ -295,3 +307,252 @@ def test_a_rule_with_its_own_constructor_and_a_key_in_its_state(path):
             }
 
     assert_resumes(path, lambda: (matrices(), Langevin(0.1).init(matrices())))
+
+
+@dataclasses.dataclass
+class Holder:
+    model: object
+
+
+class Record(dict):
+    pass
+
+
+@pytest.mark.parametrize("holder", [Holder, types.SimpleNamespace, Record])
+def test_arrays_that_jax_cannot_see_are_never_silently_left_out(holder, path):
+    hidden = holder(model=mlp())
+    for tree in (hidden, {"step": 3, "run": hidden}):
+        with pytest.raises(TypeError, match=f"{holder.__name__}, holds arrays"):
+            eqopt.save(path, tree)
+    assert not path.exists()
+    with pytest.warns(UserWarning, match="run, a .* cannot be saved"):
+        eqopt.save(path, tree := {"run": hidden, "x": np.ones(2)})
+    with pytest.warns(UserWarning, match="run, a .* cannot be loaded"):
+        eqopt.load(path, tree)
+    with pytest.raises(TypeError, match="cannot be loaded"):
+        eqopt.load(path, hidden)
+    eqopt.save(path, {"settings": holder(model="mlp"), "step": 3})
+
+
+def test_paths_mean_what_they_mean_elsewhere(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    eqopt.save("~/run.st", 3)
+    assert eqopt.load(Path("~/run.st"), 0) == eqopt.load("home/run.st", 0) == 3
+    for url in ("gs://bucket/run.st", Path("s3://bucket/run.st")):
+        for function in (eqopt.save, eqopt.load):
+            with pytest.raises(ValueError, match="URL"):
+                function(url, 3)
+    assert list(tmp_path.iterdir()) == [tmp_path / "home"]
+
+    (private := tmp_path / ("long" * 62)).touch(0o640)
+    before = private.stat().st_mode
+    eqopt.save(private, 3)
+    assert private.stat().st_mode == before
+
+
+@pytest.mark.parametrize(
+    ("saved", "like"),
+    [
+        (3_000_000_000, jnp.int32),
+        (np.int64(-3e9), jnp.int32),
+        (np.uint64(2**32), jnp.uint32),
+        (2**100, jnp.int32),
+        (1e300, jnp.float32),
+    ],
+)
+def test_a_number_that_does_not_fit_is_an_error(saved, like, path):
+    eqopt.save(path, {"tokens": saved})
+    for leaf in (jnp.zeros((), like), jax.ShapeDtypeStruct((), like)):
+        with pytest.raises(TypeError, match=r"tokens: .* beyond the range"):
+            eqopt.load(path, {"tokens": leaf})
+    assert eqopt.load(path, {"tokens": type(saved)(0)}) == {"tokens": saved}
+
+
+def test_a_count_that_does_not_fit_is_an_error():
+    opt = eqopt.SGD(0.1).init(jnp.ones(2))
+    assert opt.load_state_dict(opt.state_dict() | {"count": 2**31 - 1}).count == 2**31 - 1
+    with pytest.raises(TypeError, match="count: 2147483648 is beyond"):
+        opt.load_state_dict(opt.state_dict() | {"count": 2**31})
+
+
+@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937, np.random.Philox])
+def test_a_numpy_generator_goes_on(bits, path):
+    saved, fresh = bits(1), bits(2)
+    eqopt.save(path, (saved.state, -(2**63) - 1, np.arange(3, dtype=">i4")))
+    fresh.state, number, swapped = eqopt.load(path, (fresh.state, 0, np.zeros(3, np.int32)))
+    assert fresh.random_raw() == saved.random_raw()
+    assert (number, swapped.tolist()) == (-(2**63) - 1, [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "leaf"),
+    [
+        ("__metadata__", np.ones(2)),
+        ("words", np.array(["a"])),
+        ("things", np.array([None])),
+        ("times", np.zeros(2, "timedelta64[s]")),
+    ],
+)
+def test_what_a_file_cannot_hold_is_named_and_spoils_nothing(name, leaf, path):
+    eqopt.save(path, 3)
+    with pytest.raises((TypeError, ValueError), match=name):
+        eqopt.save(path, {name: leaf})
+    assert eqopt.load(path, 0) == 3
+
+
+def test_an_ellipsis_skips_that_part_unread(path):
+    model = {"w": np.ones(2, np.float32)}
+    opt = eqopt.Adam(0.1).init(model)
+    eqopt.save(path, (model, opt, {"log": np.full(2, 7, np.int8)}))
+    path.write_bytes(path.read_bytes()[:-2] + bytes(2))  # the narrowest dtype comes last
+    with pytest.raises(ValueError, match=r"damaged at 2\.log"):
+        eqopt.load(path, (..., ..., {"log": np.zeros(2, np.int8)}))
+    loaded, skipped, _ = eqopt.load(path, ({"w": jnp.zeros(2)}, ..., ...))
+    assert_same_bits(loaded, model)
+    assert skipped is ... and eqopt.load(path, ...) is ...
+    assert eqx.tree_equal(eqopt.load(path, (..., opt, ...))[1], opt)
+    with pytest.raises(TypeError, match="the file has Adam"):
+        eqopt.load(path, (model, None, ...))
+
+
+def test_an_ellipsis_skips_no_namesake(path):
+    eqopt.save(path, {"a": {"b": 1, "c": 2}, "a.b": 3, "a.d": 4, "ab": 5})
+    like = {"a": ..., "a.b": 0, "a.d": 0}
+    assert eqopt.load(path, like | {"ab": 0}) == {"a": ..., "a.b": 3, "a.d": 4, "ab": 5}
+    with pytest.raises(TypeError, match="ab: expected nothing"):
+        eqopt.load(path, like)
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, change(metadata))
+
+
+def as_format_1(metadata):
+    return {k: x for k, x in metadata.items() if "checksum" not in k} | {"version": "1"}
+
+
+@pytest.mark.parametrize("change", [dict, as_format_1])
+def test_buffers_excuse_no_other_parameters(change, path):
+    params = {"a": jnp.ones(2), "b": jnp.ones(2), "held": eqopt.Adam(0.1).init(jnp.ones(2))}
+    eqopt.save(path, eqopt.SGD(0.1).init(params, frozen="a"))
+    rewrite(path, change)
+    eqopt.load(path, eqopt.SGD(0.1).init(params, frozen="a"))
+    with pytest.raises(TypeError, match="1 parameters"):
+        eqopt.load(path, eqopt.SGD(0.1).init(params, frozen="b"))
+
+
+def test_format_1_may_count_buffers_among_parameters(path):
+    params = {"a": jnp.ones(2), "held": eqopt.Adam(0.1).init(jnp.ones(2))}
+    template = eqopt.Chain(eqopt.AddDecayedWeights(0.1, no_decay="*"), eqopt.SGD(0.1))
+    old = template.init(params, trainable=("a", "held.state.*"))
+    eqopt.save(path, old)
+    with pytest.raises(TypeError, match="parameters"):
+        eqopt.load(path, template.init(params))
+    rewrite(path, as_format_1)
+    eqopt.load(path, template.init(params))
+
+
+def mutated(content, rng):
+    """Half of the changes fall in the header, which is a small part of a file."""
+    content, header = bytearray(content), 8 + int.from_bytes(content[:8], "little")
+    at, length = rng.integers(rng.choice([header, len(content)])), rng.integers(1, 40)
+    digits = [i for i in range(8, header) if chr(content[i]).isdigit()]
+    match rng.integers(7):
+        case 0:
+            content[at] ^= 1 << rng.integers(8)
+        case 1:
+            content[at : at + length] = bytes(len(content[at : at + length]))
+        case 2:
+            content[at : at + length] = rng.bytes(rng.integers(40))
+        case 3:
+            del content[at:]
+        case 4:
+            content[rng.choice(digits)] = rng.choice(list(b"0123456789-e"))
+        case 5:
+            content[at] = rng.choice(list(b'abcdefxyzFIU"[]{}:,/.'))
+        case 6:
+            content[:8] = (2 ** int(rng.integers(64))).to_bytes(8, "little")
+    return bytes(content)
+
+
+@pytest.mark.parametrize("trials", [150, pytest.param(3000, marks=pytest.mark.slow)])
+def test_a_mutated_file_gives_the_right_tree_or_a_clear_error(trials, path):
+    params = {"w": jnp.asarray(np.random.default_rng(0).normal(size=(64, 64)), jnp.bfloat16)}
+    opt = eqopt.SGD(0.1, momentum=0.5).init(params, storage=Storage("int8"))
+    tree = opt.step(params, params)[1], jax.random.key(1), np.array([1j]), np.array([2**40]), 2**70
+    eqopt.save(path, tree)
+    whole, rng, refused = path.read_bytes(), np.random.default_rng(trials), 0
+    for _ in range(trials):
+        path.write_bytes(mutated(whole, rng))
+        try:
+            loaded = eqopt.load(path, tree)
+        except ValueError as error:
+            assert path.name in str(error)
+            refused += 1
+        else:
+            assert_same_bits(loaded, tree)
+            assert loaded[-1] == tree[-1]
+    assert refused > trials / 2
+
+
+@pytest.mark.parametrize("trials", [100, pytest.param(1500, marks=pytest.mark.slow)])
+def test_a_mutated_file_of_format_1_fails_clearly_if_at_all(trials, path):
+    """It has no checksum, so it may well open with other values."""
+    whole = (Path(__file__).with_name("checkpoints") / "v1" / "state-int8.safetensors").read_bytes()
+    params, rng = {"w": jnp.ones((64, 64))}, np.random.default_rng(trials)
+    like = {"params": params, "later": params, "key": jax.random.key(0), "z": np.array([1j])}
+    like["opt"] = eqopt.Adam(0.1).init(params)
+    for _ in range(trials):
+        path.write_bytes(mutated(whole, rng))
+        try:
+            eqopt.load(path, like, hyperparameters=rng.choice(["saved", "current"]).item())
+        except (TypeError, ValueError) as error:
+            assert path.name in str(error)
+
+
+@pytest.mark.parametrize("section", ["optimizers", "encodings"])
+@pytest.mark.parametrize(
+    "value",
+    [None, [], {"root": 1}, {"root": {"classes": []}}, "[" * 10**5],
+    ids=lambda x: str(x)[:9],
+)
+def test_a_malformed_header_of_format_1(section, value, path):
+    eqopt.save(path, np.ones(2))
+    text = value if isinstance(value, str) else json.dumps(value)
+    rewrite(path, lambda metadata: as_format_1(metadata) | {section: text})
+    with pytest.raises(ValueError, match="malformed"):
+        eqopt.load(path, np.ones(2))
+
+
+def test_orbax_restores_onto_another_mesh_after_carry_and_replace(path):
+    def start(devices):
+        mesh = jax.sharding.Mesh(np.array(devices), "data")
+        params = {"a": np.ones((4, 2), np.float32), "b": np.ones((4, 2), np.float32)}
+        return jax.device_put(params, NamedSharding(mesh, P("data")))
+
+    template, params = eqopt.Adam(schedules.CosineDecay(0.1, 9)), start(jax.devices())
+    params, opt = step(params, template.init(params, frozen="b"))
+    carry = eqopt.Carry(opt, rows={"a": [1, 0, -1, 2]})
+    opt = template.init(params, carry=carry).replace(learning_rate=0.01)
+    fresh = template.init(start(jax.devices()[2:]))
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, opt.state_dict())
+        checkpointer.wait_until_finished()
+        like = fresh.state_dict()
+        like = {
+            key: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=like.get(key, fresh.count).sharding
+            )
+            for key, x in checkpointer.metadata(path).item_metadata.items()
+        }
+        loaded = fresh.load_state_dict(checkpointer.restore(path, like))
+
+    assert loaded.state_dict().keys() == opt.state_dict().keys() != fresh.state_dict().keys()
+    assert_same_bits(loaded.state_dict(), opt.state_dict())
+    assert loaded.state["mu"]["a"].sharding == fresh.state["mu"]["a"].sharding
+    assert all(x.devices() == set(jax.devices()[2:]) for x in jax.tree.leaves(loaded))

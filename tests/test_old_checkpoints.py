@@ -1,7 +1,7 @@
-"""Files from earlier releases open whole. Run this module to add the missing ones.
+"""Files from earlier releases open whole. Run this module to record new layouts.
 
 Each file holds a run after three steps, and under "later" its weights after three more.
-Commit fa1db33 wrote `v1`, and commit 199375d wrote `v1-released`.
+Commit fa1db33 wrote `v1`, commit 199375d wrote `v1-released`, and `v2` is of format 2.
 Never rewrite one: if a test here fails, `load` needs a migration.
 """
 
@@ -16,13 +16,14 @@ import safetensors.numpy
 
 import eqopt
 from eqopt import Storage, schedules
+from eqopt._engine.stack import having
 
 from . import released_programs as released
 from .catalogue import OPTIMIZERS, build
-from .support import assert_close
+from .support import assert_close, assert_same_bits
 
 ROOT = Path(__file__).with_name("checkpoints")
-FOLDER = ROOT / "v1-released"  # where this module adds files
+FOLDER = ROOT / "v2"  # where this module adds files
 
 
 def weights(shape=(3, 2), dtype=jnp.float32):
@@ -64,6 +65,22 @@ def all_schedules():
     return plain(eqopt.SGD(schedules.Join(parts, range(5, 15)), momentum=0.5))
 
 
+def grown():
+    _, old = run(*plain(eqopt.Adam(0.1)))
+    carry = eqopt.Carry(old, rows={"w": [2, 0, -1, 1]}, restart=True)
+    return plain(eqopt.Adam(schedules.CosineDecay(0.1, 9)), weights((4, 2)), carry=carry)
+
+
+def weighted():
+    params, opt = plain(eqopt.MultiSteps(eqopt.Adam(0.1), 5))
+    return opt.step(params, params, weight=2.5)
+
+
+def injected():
+    params = weights()
+    return params, eqopt.to_optax(eqopt.Adam(0.1)).init(params).replace(b1=0.5)
+
+
 LAYOUTS = {name: lambda name=name: plain(build(name)) for name in OPTIMIZERS} | {
     "adafactor-factored": lambda: plain(
         eqopt.Adafactor(0.1, min_dim_size_to_factor=2, momentum=0.5)
@@ -82,6 +99,19 @@ LAYOUTS = {name: lambda name=name: plain(build(name)) for name in OPTIMIZERS} | 
         eqopt.Chain(released.NamesakeTransform(), eqopt.Cautious(released.Namesake(0.1, 0.9)))
     ),
     "subclass": lambda: plain(released.AdamWithTally(0.1)),
+    "rows-restart": grown,
+    "weighted": weighted,
+    "average-schedule": lambda: plain(
+        eqopt.AverageWeights(eqopt.SGD(0.1), schedules.Linear(0.5, decay_steps=9, end_value=0.9))
+    ),
+    "state-int8-levels": lambda: plain(
+        eqopt.Adam(1e-3), weights((64, 64)), storage=Storage("int8")
+    ),
+    "scaled-monitored": lambda: plain(
+        eqopt.Monitor(eqopt.ScaleRates(eqopt.AdamW(0.1), {"w": [1, 0, 0.5]}))
+    ),
+    "axes": lambda: plain(eqopt.NorMuon(0.1), weights((2, 3, 4)), axes={"w": "stack in 2*out"}),
+    "to-optax": injected,
 }
 
 # Models of which less trains than did when their files were written.
@@ -93,9 +123,23 @@ def loss(params):
     return sum(jnp.sum(jnp.cos(x.astype(jnp.float32))) for x in jax.tree.leaves(floats))
 
 
+def needs_residuals(opt):
+    return bool(having(opt, "residuals"))
+
+
 @jax.jit
 def run(params, opt):
-    return jax.lax.fori_loop(0, 3, lambda _, c: c[1].descend(loss, c[0])[:2], (params, opt))
+    fit = eqopt.LeastSquares(lambda p: jnp.cos(p["w"])) if needs_residuals(opt) else loss
+    return jax.lax.fori_loop(0, 3, lambda _, c: c[1].descend(fit, c[0])[:2], (params, opt))
+
+
+def quick_first(names, quick):
+    """All but `quick` are marked slow."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in names]
+
+
+def recorded(layout):
+    return sorted(ROOT.glob(f"*/{layout}.safetensors"))
 
 
 def with_extras(params, opt):
@@ -108,17 +152,24 @@ def with_extras(params, opt):
     }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+QUICK = {"AverageWeights", "MultiSteps", "cohorts", "remainder", "state-int8", "rows-restart"}
+
+
+@pytest.mark.parametrize("layout", quick_first(LAYOUTS, QUICK))
 def test_opens_whole_and_goes_on(layout, tmp_path):
-    paths, start = sorted(ROOT.glob(f"*/{layout}.safetensors")), LAYOUTS[layout]()
+    paths, start = recorded(layout), LAYOUTS[layout]()
+    # Format 1 had other int8 levels, which round otherwise. The steps come to 3e-3.
+    is_recoded = layout == "state-int8"
+    tolerance = 3e-4 if is_recoded else 1e-4
     assert paths, "Run this module to record it."
     for path in paths:
         loaded = eqopt.load(path, with_extras(*start))
         eqopt.save(tmp_path / "again", loaded)
         before, after = map(safetensors.numpy.load_file, (path, tmp_path / "again"))
-        assert eqx.tree_equal({key: after[key] for key in before}, before)
-        assert_close(run(*start)[0], loaded["params"], 1e-4)
-        assert_close(run(loaded["params"], loaded["opt"])[0], loaded["later"], 1e-4)
+        kept = [key for key in before if not (is_recoded and key.endswith(("/mu/w", "/nu/w")))]
+        assert_same_bits([after[key] for key in kept], [before[key] for key in kept])
+        assert_close(run(*start)[0], loaded["params"], tolerance)
+        assert_close(run(loaded["params"], loaded["opt"])[0], loaded["later"], tolerance)
 
 
 @pytest.mark.parametrize("layout", MODELS)
@@ -144,6 +195,6 @@ def test_the_keywords_of_descend_belong_to_the_loss():
 
 if __name__ == "__main__":
     for layout, start in (LAYOUTS | MODELS).items():
-        if not (path := FOLDER / f"{layout}.safetensors").exists():
-            saved = run(*start())
+        if not recorded(layout):
+            saved, path = run(*start()), FOLDER / f"{layout}.safetensors"
             eqopt.save(path, with_extras(*saved) | {"later": run(*saved)[0]})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -42,7 +42,7 @@ def setting_entries(outermost: Part) -> dict[str, Any]:
     return {
         prefix + key: x
         for prefix, part in parts(outermost)
-        for key, x in _flat(part, _settings(part)).items()
+        for key, x in _flat(part, settings(part) | _memory(part)).items()
     }
 
 
@@ -50,7 +50,7 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
     """`like` holding the arrays of `saved`, and placed as before."""
     like = map_parts(like, lambda prefix, part: _reshaped_for(part, prefix, saved))
     expected, newer = entries(like, decoded=False), {}
-    saved = _without_buffers(like, saved, expected, source)
+    saved = _without_buffers(like, _with_memory_of(like, saved), expected, source)
     for prefix, part in parts(like):
         if member(part, "upgrade"):
             keys = (prefix + key for key in _upgrade(part))
@@ -59,7 +59,7 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
     outlines = [{key: _outline(x) for key, x in side.items()} for side in (expected, known)]
     complain(
         f"{source} does not fit this {type(like).__name__}",
-        differences(outlines[0], outlines[1], same_kind),
+        list(differences(outlines[0], outlines[1], same_kind)) or overflows(outlines[0], known),
         "Construct the optimizer, and init it, as in the run that saved this state. "
         "Only a Storage with compensated rounding has remainders.",
     )
@@ -72,6 +72,23 @@ def restored(like: AnyPart, saved: Mapping[str, Any], source: str) -> AnyPart:
         return part
 
     return map_parts(like, fill)
+
+
+def overflows(expected: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str]:
+    """One line for each saved value that the expected dtype would turn into another."""
+    for key, like in expected.items():
+        x, dtype = saved[key], dtype_of(like)
+        if not isinstance(x, int | float | np.ndarray | np.generic):
+            continue
+        if (x := np.asarray(x)).dtype == dtype:
+            continue
+        if jnp.issubdtype(dtype, jnp.integer):
+            is_lost = (x < jnp.iinfo(dtype).min) | (x > jnp.iinfo(dtype).max)
+        else:
+            with np.errstate(over="ignore"):
+                is_lost = np.isfinite(x) & ~np.isfinite(x.astype(dtype))
+        if np.any(is_lost):
+            yield f"{key}: {x[is_lost][0]} is beyond the range of {dtype}"
 
 
 def _own_entries(part: Part, decoded: bool) -> dict[str, Held]:
@@ -108,13 +125,25 @@ def _without_buffers(like: Part, saved: Mapping[str, Any], expected: dict, sourc
     return {key: x for key, x in saved.items() if key not in dropped}
 
 
-def _settings(part: Part) -> dict[str, Any]:
+def settings(part: Part) -> dict[str, Any]:
     names = {f.name for f in arguments(part) if not f.metadata.get("static")}
     return {name: getattr(part, name) for name in names - nesting_fields(part)}
 
 
 def _fixed_fields(part: Part) -> dict[str, Any]:
-    return _settings(part) | {name: getattr(part, name) for name in tracked_keys(part)}
+    tracked = {name: getattr(part, name) for name in tracked_keys(part)}
+    return settings(part) | _memory(part) | tracked
+
+
+def _memory(part: Part) -> dict[str, Any]:
+    return {"_last_template": part._last_template}
+
+
+def _with_memory_of(like: Part, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Only states of `to_optax` remember a template, and they trade files with all others."""
+    own = {p + key: x for p, part in parts(like) for key, x in _flat(part, _memory(part)).items()}
+    starts = tuple(f"{prefix}last_template." for prefix, _ in parts(like))
+    return own | {key: x for key, x in saved.items() if key in own or not key.startswith(starts)}
 
 
 def _key(part: Part, path: Any) -> str:
@@ -142,6 +171,14 @@ def _reshaped_for(part: Part, prefix: str, saved: Mapping[str, Any]) -> Part:
     for name, domain in domains(part).items():
         if callable(getattr(part, name)) and prefix + name in saved:
             part = altered(part, **{name: blank(batch, np.int32 if domain.integer else float)})
+
+    if isinstance(part.count, jax.ShapeDtypeStruct):  # it has no template's values to fall back on
+        memory = _flat(part, _memory(part))
+        part = (
+            part
+            if all(prefix + key in saved for key in memory)
+            else altered(part, _last_template={})
+        )
 
     cohorts, shapes = {}, {}
     for key, x in saved.items():

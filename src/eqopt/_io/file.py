@@ -1,105 +1,129 @@
-"""The file itself: named arrays and a JSON header, written atomically."""
+"""The file itself: named arrays and a JSON header, checksummed and written atomically."""
 
 import json
 import os
+import re
 import shutil
 import tempfile
+import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._math.quantize import Quantized
+from .encodings import SCALES, decode, encode
 
-FORMAT_VERSION = 1
-_SCALES = "scales:"
+FORMAT_VERSION = 2
 
 
-def write(path: Path, arrays: dict[str, Any], header: dict[str, Any]) -> None:
-    tensors, encodings = {}, {}
-    for key, x in arrays.items():
-        if isinstance(x, Quantized):
-            tensors[_SCALES + key] = np.asarray(x.scales, order="C")
-        tensor, encoding = _encode(x)
-        tensors[key] = np.asarray(tensor, order="C")  # safetensors ignores strides
-        encodings |= {key: encoding} if encoding else {}
+class Header(NamedTuple):
+    version: int
+    optimizers: dict[str, Any]  # a description of each, by name
+    encodings: dict[str, str]
+    checksums: dict[str, int] | None  # format 1 has none
+    keys: list[str]
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    # One slash is enough, since `Path` has already merged the two. One letter is a drive.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fsdecode(path)):
+        raise ValueError(f"{path} is a URL. Use a local file and copy it, or use Orbax.")
+    local = Path(os.path.expanduser(os.fsdecode(path)))
+    if local.exists() and not (local.is_file() or local.is_dir()):
+        raise ValueError(f"{path} is a device or a pipe, and a checkpoint must be a file.")
+    return local
+
+
+def write(path: Path, arrays: dict[str, Any], optimizers: dict[str, Any]) -> None:
+    tensors, encodings = encode(arrays)
+    checksums = {key: _checksum(x) for key, x in tensors.items()}
+    sections = {"optimizers": optimizers, "encodings": encodings, "checksums": checksums}
     metadata = {"format": "eqopt", "version": str(FORMAT_VERSION)}
-    metadata |= {
-        key: json.dumps(value) for key, value in (header | {"encodings": encodings}).items()
-    }
+    metadata |= {key: json.dumps(value) for key, value in sections.items()}
+    metadata["checksum"] = _header_checksum(metadata, {k: x.shape for k, x in tensors.items()})
 
     path = path.resolve()  # write through a link rather than over it
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name[:48]}.") as folder:
         draft, usual = Path(folder, "draft"), Path(folder, "usual")
         try:
             safetensors.numpy.save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"Could not write {path}, which is unchanged: {error}") from error
-        usual.touch()
-        shutil.copymode(usual, draft)  # safetensors makes files that only their owner can read
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        usual.touch()  # safetensors makes files that only their owner can read
+        shutil.copymode(path if path.is_file() else usual, draft)
         draft.replace(path)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays, in host memory, and the header."""
+def read(path: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Any], Header]:
+    """The wanted arrays, in host memory, and the header. The others are never touched."""
     with path.open("rb") as raw:
         start = raw.read(9)
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            header = _header(path, file.metadata() or {})
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            header = _header(path, file)
+            keys = filter(is_wanted, header.keys)
+            return {key: _array(path, file, header, key) for key in keys}, header
     except safetensors.SafetensorError as error:
         # A safetensors file starts with the length of its JSON header.
         if start[8:] in (b"", b"{"):
             raise ValueError(f"{path} is truncated or damaged: {error}") from error
         raise ValueError(f"{path} is not an eqopt checkpoint, nor any safetensors file.") from error
 
-    for key, encoding in header.pop("encodings").items():
-        tensors[key] = _decode(key, encoding, tensors)
-    return tensors, header
 
-
-def _header(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
-    version = metadata.pop("version", "")
-    if metadata.pop("format", None) != "eqopt" or not version.isdigit():
+def _header(path: Path, file: Any) -> Header:
+    metadata = file.metadata() or {}
+    version = metadata.get("version", "")
+    if metadata.get("format") != "eqopt" or not re.fullmatch(r"[0-9]{1,9}", version):
         raise ValueError(f"{path} is a safetensors file, but not an eqopt checkpoint.")
     if int(version) > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, which is newer than the version "
             f"{FORMAT_VERSION} that this release reads. Upgrade eqopt."
         )
-    return {key: json.loads(metadata[key]) for key in ("encodings", "optimizers")}
+    shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    # Not by the version alone, which one flipped bit could lower.
+    is_checked = version != "1" or not metadata.keys().isdisjoint({"checksum", "checksums"})
+    if is_checked and metadata.pop("checksum", None) != _header_checksum(metadata, shapes):
+        raise ValueError(f"{path} is damaged: its header does not match its checksum.")
+    try:
+        optimizers, encodings = (json.loads(metadata[key]) for key in ("optimizers", "encodings"))
+        checksums = json.loads(metadata["checksums"]) if is_checked else None
+        if not all(map(_is_description, optimizers.values())):
+            raise ValueError("an optimizer's description is incomplete")
+        scales = {SCALES + key for key, name in encodings.items() if name.startswith("int8-")}
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: its header is malformed: {error}") from error
+    return Header(int(version), optimizers, encodings, checksums, sorted(shapes.keys() - scales))
 
 
-def _encode(x: Any) -> tuple[Any, str | None]:
-    if isinstance(x, Quantized):
-        return x.codes, "int8-blocks"
-    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(x), f"key:{jax.random.key_impl(x)}"
-    x = np.asarray(x)
-    if x.dtype == np.complex128:
-        return np.stack([x.real, x.imag], axis=-1), "complex128"
-    if x.dtype.itemsize == 1 and x.dtype not in (np.bool_, np.int8, np.uint8):
-        return x.view(np.uint8), f"bytes:{x.dtype.name}"
-    return x, None
+def _array(path: Path, file: Any, header: Header, key: str) -> Any:
+    def tensor(key: str) -> np.ndarray:
+        x = file.get_tensor(key)
+        if header.checksums is not None and header.checksums[key] != _checksum(x):
+            raise ValueError("it does not match its checksum")
+        return x
+
+    try:
+        return decode(key, header.encodings.get(key), tensor)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged at {key}: {error}") from error
 
 
-def _decode(key: str, encoding: str, tensors: dict[str, Any]) -> Any:
-    x = tensors[key]
-    match encoding.partition(":"):
-        case "int8-blocks", _, _:
-            return Quantized(x, tensors.pop(_SCALES + key))
-        case "key", _, impl:
-            return jax.random.wrap_key_data(x, impl=impl)
-        case "complex128", _, _:
-            return x.view(np.complex128)[..., 0]
-        case "bytes", _, dtype:
-            return x.view(jnp.dtype(dtype))
-    raise ValueError(f"The checkpoint is damaged: {key} has the unknown encoding {encoding!r}.")
+def _is_description(found: Any) -> bool:
+    sections = (found[section] for section in ("classes", "options", "parameters"))
+    texts = [*found["hyperparameters"], *(x for section in sections for x in section.values())]
+    return isinstance(found["hyperparameters"], list) and all(isinstance(x, str) for x in texts)
+
+
+def _checksum(x: np.ndarray) -> int:
+    return zlib.crc32(x.reshape(-1).view(np.uint8).data, zlib.crc32(x.dtype.name.encode()))
+
+
+def _header_checksum(metadata: dict[str, str], shapes: dict[str, Any]) -> str:
+    return str(zlib.crc32(json.dumps([metadata, shapes], sort_keys=True).encode()))
