@@ -1,17 +1,21 @@
-"""How many of NIST's nonlinear least-squares problems each L-BFGS solves.
+"""How many of NIST's nonlinear least-squares problems each solver solves.
 
-    python -m benchmarks.nist FOLDER
+    python -m benchmarks.nist FOLDER [--methods lbfgs]
 
 FOLDER holds the 27 `.dat` files of the nonlinear regression set in the Statistical Reference
 Datasets of the US National Institute of Standards and Technology (NIST), from
 https://www.itl.nist.gov/div898/strd/nls/nls_main.shtml. Each has two starting points and
-certified parameters. A run minimises the sum of squared residuals for 2,000 iterations in
-float64, with the same settings for all problems. It counts as solved if every parameter is
-within 1e-4 of its certified value, relatively.
+certified parameters. Runs are in float64, with the same settings for all problems. One counts as
+solved if every parameter is within 1e-4 of its certified value, relatively.
+
+Least-squares solvers get the residuals and exact derivatives: eqopt at its defaults, its peers
+at tight tolerances. Each run of the residual function is one evaluation, whether it gives
+values, a Jacobian or a second derivative. Each L-BFGS gets the loss, for 2,000 iterations.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,10 +100,13 @@ MODELS: dict[str, Callable[..., Array]] = {
 
 class Problem(NamedTuple):
     name: str
-    loss: Loss
+    residuals: Loss
     starts: np.ndarray
     certified: np.ndarray
     certified_loss: float
+
+    def loss(self, b: Array) -> Array:
+        return jnp.sum(self.residuals(b) ** 2)
 
 
 def read_problem(folder: Path, name: str) -> Problem:
@@ -110,10 +117,10 @@ def read_problem(folder: Path, name: str) -> Problem:
     response, *predictors = np.loadtxt(lines[60:]).T
     response = np.log(response) if name == "Nelson" else response
 
-    def loss(b: Array) -> Array:
-        return jnp.sum((MODELS[name](b, *predictors) - response) ** 2)
+    def residuals(b: Array) -> Array:
+        return MODELS[name](b, *predictors) - response
 
-    return Problem(name, loss, table[:2], table[2], float(residual))
+    return Problem(name, residuals, table[:2], table[2], float(residual))
 
 
 def with_eqopt(loss: Loss) -> Callable:
@@ -145,14 +152,65 @@ def with_scipy(loss: Loss) -> Callable:
     return lambda b: minimize(value_and_grad, b, jac=True, method="L-BFGS-B", options=options).x
 
 
-SOLVERS: dict[str, Solver] = {"eqopt": with_eqopt, "optax": with_optax, "SciPy": with_scipy}
+def fit_with_eqopt(residuals: Loss) -> Callable:
+    loss = eqopt.LeastSquares(residuals)
+    return jax.jit(lambda b: eqopt.minimize(eqopt.LevenbergMarquardt(), loss, b).params)
 
 
-def errors(problem: Problem, solver: Solver) -> Iterator[float]:
+def fit_with_optimistix(residuals: Loss) -> Callable:
+    import optimistix as optx
+
+    solver = optx.LevenbergMarquardt(rtol=1e-12, atol=1e-12)
+    fit = functools.partial(optx.least_squares, max_steps=10_000, throw=False)
+    return jax.jit(lambda b: fit(lambda b, _: residuals(b), solver, b).value)
+
+
+def fit_with_scipy(method: str, residuals: Loss) -> Callable:
+    from scipy.optimize import least_squares
+
+    function, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
+    options = {"method": method, "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15, "max_nfev": 10_000}
+    return lambda b: least_squares(function, b, jacobian, **options).x
+
+
+METHODS: dict[str, dict[str, Solver]] = {
+    "least-squares": {
+        "eqopt": fit_with_eqopt,
+        "SciPy trf": functools.partial(fit_with_scipy, "trf"),
+        "SciPy lm": functools.partial(fit_with_scipy, "lm"),
+        "Optimistix": fit_with_optimistix,
+    },
+    "lbfgs": {"eqopt": with_eqopt, "optax": with_optax, "SciPy": with_scipy},
+}
+
+
+class Counted:
+    """A function that counts how often it runs, compiled or not."""
+
+    def __init__(self, function: Loss):
+        self.function, self.runs = function, 0
+
+    def __call__(self, b: Array) -> Array:
+        jax.debug.callback(self._count)
+        return self.function(b)
+
+    def _count(self) -> None:
+        self.runs += 1
+
+
+def errors(problem: Problem, solve: Callable) -> Iterator[float]:
     """The largest relative error of any parameter, from each starting point."""
-    solve = solver(problem.loss)
     for start in problem.starts:
         yield float(np.max(np.abs(np.asarray(solve(start)) / problem.certified - 1)))
+
+
+def runs(problem: Problem, solver: Solver, counts: bool) -> Iterator[tuple[float, int]]:
+    """The error and the number of evaluations, from each starting point."""
+    counted = Counted(problem.residuals)
+    for error in errors(problem, solver(counted if counts else problem.loss)):
+        jax.effects_barrier()
+        yield error, counted.runs
+        counted.runs = 0
 
 
 def main() -> None:
@@ -160,21 +218,30 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--methods", choices=METHODS, default="least-squares")
+    options = parser.parse_args()
+    folder, solvers, counts = options.folder, METHODS[options.methods], options.methods != "lbfgs"
     if missing := [name for name in MODELS if not (folder / f"{name}.dat").is_file()]:
         parser.error(f"{folder} lacks {missing[0]}.dat; --help says where to get the files.")
     jax.config.update("jax_enable_x64", True)
 
-    print(f"{'largest error':<14}" + "".join(f"{name:>11} " for name in SOLVERS))
-    solved = np.zeros(len(SOLVERS), int)
+    def show(label: str, cells: Iterable[object]) -> None:
+        print(f"{label:<22}" + "".join(f"{x!s:>16}" for x in cells), flush=True)
+
+    show("largest error", solvers)
+    rows = []
     for name in MODELS:
         problem = read_problem(folder, name)
-        table = np.array([list(errors(problem, solver)) for solver in SOLVERS.values()]).T
-        solved += np.sum(table <= TOLERANCE, axis=0)
-        for start, row in enumerate(table, 1):
-            cells = (f"{error:11.1e}{' ' if error <= TOLERANCE else '*'}" for error in row)
-            print(f"{f'{name} {start}':<14}" + "".join(cells), flush=True)
-    print(f"{f'solved of {2 * len(MODELS)}':<14}" + "".join(f"{n:11} " for n in solved))
+        columns = (runs(problem, solver, counts) for solver in solvers.values())
+        for start, row in enumerate(zip(*columns, strict=True), 1):
+            cells = (f"{e:.1e}{' *'[not e <= TOLERANCE]}" + f"{n:6}" * counts for e, n in row)
+            show(f"{name} {start}", cells)
+            rows.append(row)
+    found, evaluations = np.array(rows).T
+    show(f"solved of {len(rows)}", np.sum(found <= TOLERANCE, axis=1))
+    if counts:
+        show("evaluations, in all", np.sum(evaluations, axis=1).astype(int))
+        show("evaluations, median", np.median(evaluations, axis=1))
     print("* not solved")
 
 

@@ -168,7 +168,11 @@ def test_solves_most_of_nist(x64):
     for problem in problems:
         expected = pytest.approx(problem.certified_loss, rel=1e-6, abs=1e-19)
         assert float(jax.jit(problem.loss)(problem.certified)) == expected, problem.name
-    errors = [error for problem in problems for error in nist.errors(problem, nist.with_eqopt)]
+    errors = [
+        error
+        for problem in problems
+        for error in nist.errors(problem, nist.with_eqopt(problem.loss))
+    ]
     solved = sum(error <= nist.TOLERANCE for error in errors)
     print(f"solved {solved} of {len(errors)}")
     assert solved >= 47

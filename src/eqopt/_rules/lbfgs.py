@@ -9,26 +9,11 @@ from jax import lax
 from jaxtyping import Array, Inexact
 
 from .._engine import AbstractTreeRule, Context, Hyper, Leaf, hyper, option, tracked
-from .._math import (
-    Count,
-    Flag,
-    Named,
-    Scalar,
-    Tensor,
-    all_finite,
-    divide,
-    dot,
-    global_norm,
-    increment,
-    select,
-    times,
-)
+from .._math import Count, Flag, Named, Scalar, Tensor, divide, dot, global_norm, times
 from .._search import line
 from .._search.base import AbstractSearch
-from .._search.wolfe import Conditions, wolfe_search
-
-_ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
-_PATIENCE = 100  # how many steps may go by the slope alone between two falls beyond that
+from .._search.bounds import free_gradient, where_free
+from .._search.quasi_newton import Secant, searched
 
 
 class LBFGSState(TypedDict):
@@ -60,7 +45,8 @@ class LBFGS(AbstractSearch, AbstractTreeRule[LBFGSState]):
     finds nothing leaves the parameters bit for bit and empties the memory. So
     `metrics()["step_size"]` ($\alpha$) being 0 twice in a row means that no more progress can
     be made. `metrics()` also has the last step's `search_failed` and `search_trials`.
-    Derivatives through a step take $\alpha$ as a constant.
+    Derivatives through a step take $\alpha$ as a constant; for those of the minimum, use
+    `minimize`. Within `Projected`, it takes a `Box` or `NonNegative` as bounds.
 
     Liu and Nocedal, [On the limited memory BFGS method for large scale
     optimization](https://doi.org/10.1007/BF01589116), 1989.
@@ -89,6 +75,7 @@ class LBFGS(AbstractSearch, AbstractTreeRule[LBFGSState]):
     _pairs: Count = tracked(0)  # since the memory was last emptied; pair i is in row i % size
     _idle_steps: Count = tracked(0)
 
+    traits = ("takes_bounds",)
     exact_slots = ("grad", "diff_params_memory", "diff_updates_memory")
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> LBFGSState:
@@ -100,25 +87,13 @@ class LBFGS(AbstractSearch, AbstractTreeRule[LBFGSState]):
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         memory = _Memory(*(ctx.slot(self, slot) for slot in _Memory._fields))
-        direction = _direction(memory, self._pairs, grads, self.learning_rate)
-        slack, must_fall = _rounding_error(ctx.value), self._idle_steps >= _PATIENCE
-        conditions = Conditions(self.slope_rtol, self.curv_rtol, slack, must_fall, self.max_steps)
-        outcome = wolfe_search(ctx, params, direction, conditions)
-
-        moved = ctx.rounded(line.along(params, outcome.step, direction), "kept")
-        moved = select(outcome.found, moved, params)
-        outcome = line.differentiable(outcome, moved, ctx)
-        start = _Position(params, *ctx.value_and_grad())
-        move = line.difference(ctx.rounded(moved), ctx.rounded(params))
-        rule, memory, found = _learnt(self, memory, start, moved, move, direction, outcome)
-        rule = ctx.with_slots(rule, **memory._asdict())._after(outcome._replace(found=found), ctx)
-        return moved, rule, found
-
-
-class _Position(NamedTuple):
-    params: Named
-    value: Scalar
-    grads: Named
+        downhill = {name: -x for name, x in grads.items()}
+        free = _Memory(*(where_free(rows, downhill, params, ctx.bounds) for rows in memory))
+        grads = free_gradient(grads, params, ctx.bounds)
+        direction = _direction(free, self._pairs, grads, self.learning_rate)
+        params, rule, secant, found = searched(self, params, direction, ctx)
+        memory = _remembered(memory, self._pairs % self.memory_size, secant)
+        return params, ctx.with_slots(rule, **memory._asdict()), found
 
 
 class _Memory(NamedTuple):
@@ -167,46 +142,8 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, rate: Scalar) -> Nam
 
 
 @jax.jit
-def _learnt(
-    rule: LBFGS,
-    memory: _Memory,
-    start: _Position,
-    moved: Named,
-    s: Named,
-    direction: Named,
-    outcome: line.Outcome,
-) -> tuple[LBFGS, _Memory, Flag]:
-    """The state after a search, and whether that search succeeded."""
-    is_sound = all_finite([start.value, *start.grads.values()])
-    has_moved = line.differ(moved, start.params)
-    failed = ~is_sound | (line.any_nonzero(direction) & ~has_moved)
-
-    y = line.difference(outcome.grads, start.grads)
-    curvature = dot(s, y)
-    learns = (curvature > 0) & (curvature < jnp.inf)
-    pairs = jnp.where(learns, increment(rule._pairs), rule._pairs)
-    row = rule._pairs % rule.memory_size
-
+def _remembered(memory: _Memory, row: Count, secant: Secant) -> _Memory:
     def remember(rows: Array, new: Array) -> Array:
-        return rows.at[row].set(jnp.where(learns, new, rows[row]))
+        return rows.at[row].set(jnp.where(secant.is_usable, new, rows[row]))
 
-    idle_steps = _idle_steps(rule._idle_steps, start, s, outcome.value)
-    rule = rule.evolve(
-        _pairs=jnp.where(is_sound & failed, 0, pairs),
-        _idle_steps=jnp.where(is_sound, idle_steps, rule._idle_steps),
-    )
-    return rule, jax.tree.map(remember, memory, _Memory(s, y)), ~failed
-
-
-def _idle_steps(so_far: Count, start: _Position, move: Named, value: Scalar) -> Count:
-    """Count the steps that the value did not vouch for, so that they come to an end."""
-    fall = start.value - value.astype(start.value.dtype)
-    # A move within the last bits of the parameters shows that the slope is mere noise too.
-    last_bits = (16 * jnp.finfo(x.dtype).eps * x for x in start.params.values())
-    is_noise = global_norm(move.values()) <= global_norm(last_bits)
-    idle_steps = jnp.where(fall > 0, so_far, so_far + jnp.where(is_noise, _PATIENCE // 5, 1))
-    return jnp.where(fall > _rounding_error(start.value), 0, jnp.minimum(idle_steps, _PATIENCE))
-
-
-def _rounding_error(value: Scalar) -> Scalar:
-    return _ROUNDING[jnp.finfo(value.dtype).bits] * abs(value)
+    return jax.tree.map(remember, memory, _Memory(secant.s, secant.y))

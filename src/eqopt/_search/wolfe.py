@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 
 from .._engine import Context
 from .._math import Count, Named, Scalar, all_finite, dot, select, while_loop
+from .bounds import Bounds, clipped, where_free
 from .line import Outcome, along, differ, search_dtype
 
 _GROWTH = 2.0, 10.0  # the range of the factor by which a step that is too short grows
@@ -46,15 +47,19 @@ class _Search(NamedTuple):
 
 
 def wolfe_search(ctx: Context, params: Named, direction: Named, conditions: Conditions) -> Outcome:
-    """Search from a step of 1. If the trials run out, settle for the lowest so far."""
-    value, grads, params, direction, conditions = lax.stop_gradient(
-        (*ctx.value_and_grad(), params, direction, conditions)
+    """Search from a step of 1. If the trials run out, settle for the lowest so far.
+
+    The line bends along `ctx.bounds`. Past a bend it is enough that the loss falls, since
+    the lowest point may be a corner, where the slope is never flat.
+    """
+    value, grads, params, direction, conditions, bounds = lax.stop_gradient(
+        (*ctx.value_and_grad(), params, direction, conditions, dict(ctx.bounds))
     )
 
     def try_step(search: _Search) -> _Search:
-        trial = ctx.rounded(along(params, search.step, direction))
+        trial = ctx.rounded(clipped(along(params, search.step, direction), bounds))
         value, grads = lax.stop_gradient(ctx.value_and_grad(trial))
-        return _narrowed(search, value, grads, params, direction, conditions)
+        return _narrowed(search, value, grads, params, direction, conditions, bounds)
 
     search = while_loop(lambda search: search.going, try_step, _begun(value, grads, direction))
     step, value, _ = search.best
@@ -80,10 +85,12 @@ def _narrowed(
     params: Named,
     direction: Named,
     conditions: Conditions,
+    bounds: Bounds,
 ) -> _Search:
     origin, best, dtype = search.origin, search.best, search.step.dtype
     slope_rtol, curv_rtol, slack = (x.astype(dtype) for x in conditions[:3])
-    trial = _Point(search.step, value.astype(dtype), dot(grads, direction).astype(dtype))
+    tangent = where_free(direction, direction, along(params, search.step, direction), bounds)
+    trial = _Point(search.step, value.astype(dtype), dot(grads, tangent).astype(dtype))
 
     rise = trial.value - origin.value
     armijo = rise < slope_rtol * trial.step * origin.slope
@@ -93,6 +100,8 @@ def _narrowed(
     is_enough = jnp.where(abs(rise) < slack, by_slope, armijo)
     improves = all_finite(trial) & is_enough & (trial.value <= best.value + slack)
     is_flat = abs(trial.slope) <= -curv_rtol * origin.slope
+    if bounds:
+        is_flat |= differ(tangent, direction)
     overshot = (trial.slope > 0) == (search.bound.step > trial.step)
 
     bound = select(improves, select(overshot, best, search.bound), trial)

@@ -1,12 +1,15 @@
 """Constrained optimisation by projection."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
 from .._engine import AbstractWrapper, Context, Inner, Selector, option, selector
-from .._math import Named
-from ..projections import AbstractProjection
+from .._math import Flag, Named
+from .._search.bounds import clipped, widest
+from .._search.line import differ
+from ..projections import AbstractProjection, Box, NonNegative
 
 
 class Projected(AbstractWrapper[Inner]):
@@ -15,6 +18,10 @@ class Projected(AbstractWrapper[Inner]):
     The constraint holds from the first update on, and for `eval_params` too. On a ball or
     a simplex, a rule that scales each coordinate, as `Adam` does, stops short of the
     constrained minimum; `SGD` does not.
+
+    `LBFGS`, `BFGS` and `LevenbergMarquardt` take a `Box` or `NonNegative` as bounds: they
+    search within it, and end at a constrained minimum. From outside it, their first step
+    only moves in. They cannot take any other set.
 
     Attributes:
         projection: One of `eqopt.projections`.
@@ -33,12 +40,32 @@ class Projected(AbstractWrapper[Inner]):
     _: KW_ONLY
     separately: bool = option(False)
 
+    def __check_init__(self) -> None:
+        if not self._is_box() and (solvers := self.within("only_bounds")):
+            raise TypeError(self._misfit(solvers[0]))
+
+    @property
+    def traits(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("box", "spans_shards") if self._is_box() else ()
+
     def start(self, params: Named, ctx: Context) -> Self:
+        if not self._is_box() and (solvers := self.within("takes_bounds")):
+            warnings.warn(self._misfit(solvers[0]), stacklevel=2)
         # What it picks may be frozen for now, but not all in the hands of another group.
         picked = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
         if self.on is not None and (not self.on or (picked and not self._names(params))):
             raise ValueError("Projected's on matches no parameter of its own.")
         return self
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        is_inside, bounds = True, None
+        if self._is_box() and self.within("takes_bounds"):
+            ends = (clipped(end, ctx.bounds) for end in widest(params))
+            lower, upper = (self.constrain(end, ctx) for end in ends)
+            bounds = {**ctx.bounds} | {n: (lower[n], upper[n]) for n in self._names(params)}
+            is_inside = ~differ(clipped(params, bounds), params)
+        params, inner, applied = ctx.run(self.inner, grads, params, is_inside, bounds=bounds)
+        return params, self.evolve(inner=inner), applied | (is_inside ^ True)
 
     def constrain(self, params: Named, ctx: Context) -> Named:
         names = self._names(params)
@@ -46,6 +73,16 @@ class Projected(AbstractWrapper[Inner]):
             dtypes = {name: ctx.parameters[name].dtype for name in group}
             params = params | self.projection.project({n: params[n] for n in group}, dtypes)
         return params
+
+    def _is_box(self) -> bool:
+        return isinstance(self.projection, Box | NonNegative)
+
+    def _misfit(self, solver: object) -> str:
+        return (
+            f"{type(solver).__name__} cannot search within {type(self.projection).__name__}, so "
+            "it would miss the constrained minimum. Give it a Box or NonNegative, or use "
+            "Backtracking(Projected(SGD(...), ...))."
+        )
 
     def _names(self, among: Iterable[str]) -> list[str]:
         on: Any = self.on
