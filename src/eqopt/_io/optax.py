@@ -1,7 +1,9 @@
 """Bridges to optax, which is imported only when one is used."""
 
 import functools
-from collections.abc import Set
+import sys
+import warnings
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
@@ -15,17 +17,20 @@ from .._engine import (
     AbstractOptimizer,
     AbstractTreeRule,
     Context,
+    Role,
     Selector,
     Storage,
     option,
     tracked,
 )
+from .._engine.driver import needs_objective
 from .._engine.stack import having
-from .._math import Named, cast, conjugate, is_inexact
+from .._math import Named, cast, conjugate, is_complex, is_inexact, some
 from .._math.types import checked
 from .._model.paths import Flat, dotted
 from .._state.storage import DEFAULT_STORAGE
 from ..utils import extract_fns_kwargs
+from .templates import following, remembering
 
 
 class FromOptax(AbstractTreeRule):
@@ -142,19 +147,29 @@ def to_optax(
     trainable: Selector = None,
     frozen: Selector = None,
     storage: Storage = DEFAULT_STORAGE,
+    axes: Mapping[Any, str] | Sequence[Sequence[Any]] | None = None,
+    roles: Mapping[Any, Role] | Sequence[Sequence[Any]] | None = None,
+    conjugated: bool | None = None,
 ) -> Any:
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
 
-    Its state is the initialised optimizer, so `state.metrics()` and `state.eval_params`
-    work. `update` needs `params`. If the optimizer evaluates the loss itself, it needs
-    `value` and `value_fn` too, as optax's line searches do. The client adds the updates
-    itself, so a bound of `Projected` holds only up to the rounding of that sum.
+    Its state is the initialised optimizer, so `state.metrics()`, `state.eval_params` and
+    `state.replace` work. A hyperparameter of `opt` is taken over whenever it differs from
+    the one that the state last saw, so `optax.inject_hyperparams` works too.
+
+    `update` needs `params`, and passes on `value=` and `weight=`. If the optimizer evaluates
+    the loss itself, it needs `value_fn`, as optax's line searches do. The client adds the
+    updates itself, so a bound of `Projected` holds only up to the rounding of that sum.
 
     Args:
         opt: The optimizer, not yet initialised.
         trainable: As for `init`.
         frozen: As for `init`. Frozen parameters get updates of zero.
         storage: As for `init`.
+        axes: As for `init`.
+        roles: As for `init`.
+        conjugated: True if the client conjugates complex gradients, as optax asks, and False
+            if it passes those of `jax.grad`. None is False, but warns of complex parameters.
 
     Example:
         ```python
@@ -175,7 +190,18 @@ def to_optax(
         )
 
     def init(params: PyTree) -> Any:
-        return opt.init(params, trainable=trainable, frozen=frozen, storage=storage)
+        state = opt.init(
+            params, trainable=trainable, frozen=frozen, storage=storage, axes=axes, roles=roles
+        )
+        names = [name for name, x in state._layout.trainable.items() if is_complex(x.dtype)]
+        if names and conjugated is None:
+            warnings.warn(
+                f"to_optax takes the gradient of {some(names)} as jax.grad gives it. Pass "
+                "conjugated=True if you conjugate it, as optax asks, or else conjugated=False.",
+                stacklevel=2,
+            )
+        _tell_flax(type(state))
+        return remembering(state)
 
     def update(
         updates: PyTree, state: Any, params: PyTree | None = None, **extras: Any
@@ -184,20 +210,41 @@ def to_optax(
             raise TypeError(
                 "An eqopt optimizer needs the parameters: call update(grads, state, params)."
             )
-        if having(state, "loss", "hvp") and "value_fn" in extras:
-            (kwargs,), _ = extract_fns_kwargs([extras["value_fn"]], extras)
-            loss_fn, pair = (
-                functools.partial(extras["value_fn"], **kwargs),
-                (extras["value"], updates),
+        if not isinstance(state, AbstractOptimizer):
+            raise TypeError(
+                f"The state is a {type(state).__name__}, not what this transformation's init "
+                "made. To go on from a state of optax's, see eqopt.import_optax_state."
             )
-            new, state, _ = state.descend(loss_fn, params, value_and_grad=pair)
-        else:
-            new, state = state.step(updates, params, value=extras.get("value"))
-        layout, gradient = state._layout, Flat(updates)
+        if conjugated:
+            updates = jax.tree.map(lambda x: x.conjugate() if is_inexact(x) else x, updates)
+        state, put_back = following(state, opt)
+        new, state = _stepped(state, updates, params, extras)
+        layout = state._layout
         before, after = layout.read(Flat(params)), layout.read(Flat(new))
-        changes = {site.path: jnp.zeros_like(x) for site, x in gradient if is_inexact(x)}
-        for name, param in layout.trainable.items():
-            changes[param.path] = after[name] - cast(before[name], param.dtype)
-        return gradient.rebuild(changes), state
+        changes = jax.tree.map(lambda x: jnp.zeros_like(x) if is_inexact(x) else x, updates)
+        moves = {n: after[n] - cast(before[n], x.dtype) for n, x in layout.trainable.items()}
+        return layout.write(Flat(changes), moves), put_back(state)
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+
+
+def _stepped(
+    opt: AbstractOptimizer, grads: PyTree, params: PyTree, extras: dict[str, Any]
+) -> tuple[PyTree, AbstractOptimizer]:
+    """`extras` may be meant for other links of a chain, so only those needed are passed on."""
+    if needs_objective(opt) and "value_fn" in extras:
+        (kwargs,), _ = extract_fns_kwargs([loss_fn := extras["value_fn"]], extras)
+        if "value" not in extras:
+            raise TypeError("update needs value=, the loss at params, beside value_fn=.")
+        pair = extras["value"], grads
+        bound = functools.partial(loss_fn, **kwargs) if kwargs else loss_fn
+        return opt.descend(bound, params, value_and_grad=pair)[:2]
+    value = extras.get("value") if having(opt, "value") else None
+    weight = extras.get("weight") if having(opt, "accumulates") else None
+    return opt.step(grads, params, value=value, weight=weight)
+
+
+def _tell_flax(cls: type[AbstractOptimizer]) -> None:
+    """`flax.serialization` goes by a registry of its own, not by PyTrees."""
+    if (flax := sys.modules.get("flax.serialization")) and not flax.is_serializable(cls):
+        flax.register_serialization_state(cls, cls.state_dict, cls.load_state_dict)
