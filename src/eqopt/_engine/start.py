@@ -23,7 +23,7 @@ from .carry import Carry, carried
 from .context import Context
 from .fields import altered, arguments, label_of, tracked_keys
 from .slots import holding, with_fresh_slots
-from .stack import is_part, map_children, member, nesting_fields
+from .stack import having, is_part, map_children, member, nesting_fields
 from .tunable import Tunable, held, kind_of, scheduled
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class _Builder:
         self._storage = dataclasses.replace(storage, exact=None)
         self._seen = collections.Counter()
 
-    def fresh(self, template: AnyPart, layout: Layout) -> AnyPart:
+    def fresh(self, template: AnyPart, layout: Layout, is_exact: bool = False) -> AnyPart:
         self._seen[name := type(template).__name__] += 1
         plan = Plan({}, {}, False, self._storage, stream=f"{name}/{self._seen[name]}")
         fields = (
@@ -76,10 +76,13 @@ class _Builder:
             | {"_joined": (), "_remainder": {}, "_last_template": {}}
         )
         part = altered(template, _layout=_shared(layout), _plan=plan, **fields)
-        part, done = with_fresh_slots(part, self._params, self._placed, self._exact), []
+        exact = layout.trainable if is_exact else self._exact
+        part, done = with_fresh_slots(part, self._params, self._placed, exact), []
 
         def fresh_child(child: Part, names: Collection[str] = layout.trainable) -> Part:
-            done.append(self.fresh(child, layout.restricted_to(names)))
+            # A rule that whitens would make directions of the rounding in a transform before it.
+            is_exact = kind_of(child) == "transform" and bool(having(template, "whitens"))
+            done.append(self.fresh(child, layout.restricted_to(names), is_exact))
             return done[-1]
 
         if member(part, "start"):
