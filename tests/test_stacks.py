@@ -1,11 +1,11 @@
 """Any stack of wrappers is refused with a reason, or keeps the whole contract."""
 
+import itertools
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import eqopt
 from eqopt import SGD
@@ -24,8 +24,23 @@ WRAPPERS = {
     "accumulate": lambda x: eqopt.MultiSteps(x, 2),
     "project": lambda x: eqopt.Projected(x, eqopt.projections.Box(-1, 0.9)),
     "plateau": eqopt.ReduceOnPlateau,
+    "rates": lambda x: eqopt.ScaleRates(x, {"free": 0.5}),
     "sam": eqopt.SAM,
     "guard": eqopt.SkipNonFinite,
+}
+
+USE_THE_LOSS = {"backtrack", "sam", "scale"}
+# What may not lie anywhere within each wrapper. Every other stack must work.
+REFUSED = {
+    "accumulate": USE_THE_LOSS,
+    "backtrack": {"accumulate", "average", "lookahead"},
+    "cautious": WRAPPERS.keys() - {"cautious"},
+    "clip": USE_THE_LOSS,
+    "groups": USE_THE_LOSS | {"accumulate", "guard"},
+    "guard": USE_THE_LOSS,
+    "sam": {"backtrack"},
+    "scale": {"scale"},
+    "trace": USE_THE_LOSS | {"guard"},
 }
 
 
@@ -36,17 +51,37 @@ def stack(names, opt):
     return opt
 
 
-@settings(max_examples=70)
-@given(
-    st.lists(st.sampled_from(list(WRAPPERS)), min_size=2, max_size=3),
-    st.sampled_from([jnp.float32, jnp.bfloat16]),
-)
-def test_random_stacks(names, dtype):
-    try:
-        template = stack(names, eqopt.AdamW(0.02))
-    except TypeError as refusal:
-        assert "cannot go inside" in str(refusal) or "directly around a rule" in str(refusal)
-        return
+def is_refused(names):
+    return any(inner in REFUSED.get(x, ()) for x, inner in itertools.combinations(names, 2))
+
+
+@pytest.mark.parametrize("depth", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_just_these_stacks_are_refused_and_with_a_mend(depth):
+    rule = SGD(0.1)
+    for names in itertools.product(WRAPPERS, repeat=depth):
+        if is_refused(names):
+            with pytest.raises(TypeError, match=r"cannot go inside .*: .*\. |directly around"):
+                stack(names, rule)
+        else:
+            stack(names, rule)
+
+
+def sample(size):
+    """Stacks that must work, two or three deep, and by turns in float32 and bfloat16."""
+    rng, found = np.random.default_rng(0), {}
+    while len(found) < size:
+        names = tuple(rng.choice(list(WRAPPERS), rng.integers(2, 4)).tolist())
+        if not is_refused(names):
+            found.setdefault(names, (jnp.float32, jnp.bfloat16)[len(found) % 2])
+    return [
+        pytest.param(*x, id="-".join(x[0]), marks=() if i < 10 else pytest.mark.slow)
+        for i, x in enumerate(found.items())
+    ]
+
+
+@pytest.mark.parametrize(("names", "dtype"), sample(60))
+def test_the_other_stacks_work(names, dtype):
+    template = stack(names, eqopt.AdamW(0.02))
     traces = []
 
     def loss(params, factor):
@@ -83,28 +118,6 @@ def test_random_stacks(names, dtype):
         params, opt, _, evaluated = step(jnp.float32(1), params, opt)
     assert np.all(np.isfinite(np.array([params["free"], evaluated["free"]], float)))
     assert len(traces) == 1
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        *(
-            (outer, inner)
-            for outer in ("clip", "accumulate", "groups", "guard")
-            for inner in ("sam", "backtrack", "scale")
-        ),
-        ("backtrack", "accumulate"),
-        ("groups", "accumulate"),
-        ("groups", "guard"),
-        ("groups", "plateau", "guard"),
-        ("trace", "guard"),
-        ("trace", "accumulate", "guard"),
-    ],
-    ids="-".join,
-)
-def test_known_refusals_name_an_order(names):
-    with pytest.raises(TypeError, match=r"cannot go inside .*: .*\. "):
-        stack(names, SGD(0.1))
 
 
 @pytest.mark.parametrize("outer", ["clip", "accumulate", "groups", "guard"])
