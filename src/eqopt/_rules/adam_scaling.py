@@ -149,6 +149,8 @@ class AdaBelief(AbstractRule[Moments]):
     no_decay: Selector = selector()
     nesterov: bool = option(False)
 
+    # Rounding noise in `mu` would pass for a surprise in the gradient.
+    exact_slots = ("mu",)
     decoupled_decay = True
     elementwise = True
     traits = ("squares", "own_slots")

@@ -61,6 +61,7 @@ class AbstractMatrixRule(AbstractRule[State]):
     outputs_last: bool = option(False)
 
     decoupled_decay = True
+    traits = ("whitens",)
     _usual_rate: ClassVar[str] = "0.02"
     _is_divisible: ClassVar[bool] = False  # `_slot_matrices` describes all of its state
 
@@ -130,9 +131,8 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
     precondition_frequency: Hyper = hyper(10, at_least=1, integer=True)
     max_precond_dim: int = option(10000, at_least=0)
 
-    # Equal shapes share one compiled refresh. Muon does without: on CPU its iteration is
-    # faster on single matrices, which stay in cache and run side by side.
-    traits = ("batched", "squares")
+    # Equal shapes share one compiled refresh.
+    traits = ("whitens", "batched", "squares")
     _usual_rate: ClassVar[str] = "3e-3"
 
     def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Any:

@@ -1,6 +1,7 @@
 """Momentum, orthogonalised by Newton-Schulz iteration."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from dataclasses import KW_ONLY
@@ -8,7 +9,9 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Inexact
 
 from .._engine import Axes, Hyper, Leaf, OptionalHyper, hyper, option
 from .._math import Tensor, abs2, average, divide, momentum_estimate, norm, safe_sqrt, with_decay
@@ -53,16 +56,20 @@ def _newton_schulz(x: Matrices, quintics: list[_Quintic]) -> Matrices:
     # rounded to bfloat16, only the standard quintic has the margin for it, and not at first.
     stride = 2 if is_oblong and set(quintics) == {_STANDARD} else 1
     later = [quintics[i : i + stride] for i in range(1, len(quintics), stride)]
-    for first, *others in [quintics[:1], *later]:
+
+    def on_one_gram(x: Matrices, steps: Array) -> tuple[Matrices, None]:
         gram = x @ adjoint(x) if is_wide else adjoint(x) @ x
-        factor = _factor(gram, first)
-        for second in others:
+        factor = _factor(gram, steps[0])
+        for second in steps[1:]:
             factor = _factor(factor @ gram @ factor, second) @ factor
-        x = factor @ x if is_wide else x @ factor
+        return factor @ x if is_wide else x @ factor, None
+
+    for _, alike in itertools.groupby([quintics[:1], *later], len):
+        x, _ = lax.scan(on_one_gram, x, np.array(list(alike), x.dtype))
     return x
 
 
-def _factor(gram: Squares, quintic: _Quintic) -> Squares:
+def _factor(gram: Squares, quintic: Inexact[Array, " 3"]) -> Squares:
     """The matrix by which one step multiplies `x`."""
     a, b, c = quintic
     return a * jnp.eye(gram.shape[1], dtype=gram.dtype)[None] + b * gram + c * (gram @ gram)
@@ -103,6 +110,7 @@ class AbstractMuon(AbstractMatrixRule[State]):
 
     # The iteration would lift the rounding noise in a low-rank momentum to full size.
     exact_slots = ("mu",)
+    traits = ("whitens", "batched_if_small")
 
     def _orthogonal(self, grad: Tensor, state: MuonState, leaf: Leaf) -> tuple[Matrices, Tensor]:
         """The orthogonalised momentum, and the new `mu`."""
