@@ -10,7 +10,7 @@ _USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
 
 def _compile_quickly(quickly):
     """Nearly all of the suite's time is the compilation of tiny programs."""
-    flags = {"flags_reset": "true", "cpu_parallel_codegen_split_count": 1 if quickly else 32}
+    flags = {"flags_reset": "true", "cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11):  # an unknown flag ends the process
         flags["cpu_use_fusion_emitters"] = "false" if quickly else "true"
     # With flags_reset, XLA reads the variable again for each program.

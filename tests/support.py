@@ -7,8 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 SHAPES = {"matrix": (4, 3), "vector": (5,)}
+
+
+def quick_first(cases, quick):
+    """`cases` for `parametrize`, with all but the representatives in `quick` marked slow."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in cases]
 
 
 @contextlib.contextmanager

@@ -5,15 +5,11 @@ import pytest
 from eqopt.testing import check_optimizer
 
 from .catalogue import MATRIX_RULES, OPTIMIZERS, build
+from .support import quick_first
+
 
 # A rule, a whole-tree rule and a wrapper stand for the engine in the quick suite.
-REPRESENTATIVES = {"AdamW", "Prodigy", "MultiSteps"}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=() if x in REPRESENTATIVES else pytest.mark.slow) for x in OPTIMIZERS],
-)
+@pytest.mark.parametrize("name", quick_first(OPTIMIZERS, {"AdamW", "Prodigy", "MultiSteps"}))
 def test_contract(name):
     # Hyperball cannot leave its sphere for the minimum; test_modifiers.py gives it one on it.
     skip = ["converges"] * (name == "Hyperball")

@@ -18,6 +18,7 @@ from .support import (
     assert_follows_optax,
     default_promotion,
     optax_trajectory,
+    quick_first,
     random_problem,
     trajectory,
 )
@@ -111,7 +112,7 @@ def adafactor_decay_at_full_precision(monkeypatch):
     monkeypatch.setattr("optax._src.factorized.scale_by_factored_rms", scale)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "RAdam"])
+@pytest.mark.parametrize("name", quick_first(sorted(OPTIONS.keys() - {"RAdam"}), {"AdamW"}))
 def test_defaults_follow_optax_in_float32(name):
     assert_follows_optax(getattr(eqopt, name)(0.01), PEERS[name](0.01), np.float32, SHAPES)
 

@@ -14,7 +14,7 @@ import eqopt
 from eqopt import Storage
 
 from .catalogue import OPTIMIZERS, build
-from .support import assert_close, assert_same_bits
+from .support import assert_close, assert_same_bits, quick_first
 
 SPECS = {"both": P("x", "y"), "columns": P(None, "y"), "whole": P()}
 COLLECTIVE = re.compile(
@@ -69,19 +69,21 @@ def train(params, opt, steps=3, loss=loss):
     return new
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", quick_first(OPTIMIZERS, {"AdamW", "Muon", "Prodigy"}))
 def test_every_optimizer_gives_its_single_device_result(name, x64):
     # In float64, where sums taken in another order cannot hide a fault.
     template, host = build(name), host_params(dtype=np.float64)
+    fit = eqopt.LeastSquares(lambda params: [jnp.sin(x) for x in params.values()])
+    objective = fit if "residuals" in getattr(template, "needs", ()) else loss
     params = jax.device_put(host, jax.devices("cpu")[0])
-    expected, _ = train(params, template.init(params))
+    expected, _ = train(params, template.init(params), loss=objective)
     for kind in (AxisType.Auto, AxisType.Explicit):
         with jax.set_mesh(mesh := make_mesh(kind, kind)):
             params = shard(host, mesh)
-            assert_close(train(params, template.init(params))[0], expected, 1e-10)
+            assert_close(train(params, template.init(params), loss=objective)[0], expected, 1e-10)
 
 
-@pytest.mark.parametrize("in_context", [True, False])
+@pytest.mark.parametrize("in_context", quick_first([True, False], [True]))
 @pytest.mark.parametrize("jitted", [True, False])
 def test_state_is_sharded_like_its_parameter(mesh, jitted, in_context):
     template = eqopt.Groups(
@@ -176,7 +178,12 @@ def test_state_can_be_sharded_while_parameters_are_replicated(mesh, how):
 
 
 @pytest.mark.parametrize(
-    "storage", [Storage("int8", "stochastic"), Storage("bfloat16"), Storage(pack=True)]
+    "storage",
+    [
+        pytest.param(Storage("int8", "stochastic"), marks=pytest.mark.slow),
+        Storage("bfloat16"),
+        Storage(pack=True),
+    ],
 )
 def test_every_storage_can_be_sharded(mesh, storage):
     template, host = eqopt.SGD(0.125, momentum=0.5), host_params((64, 256), jnp.bfloat16)

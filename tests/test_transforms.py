@@ -80,7 +80,10 @@ def test_the_search_finds_the_transforms():
     assert {type(t) for t, _ in OPTAX} | {eqopt.AddNoise} <= {type(t) for t in TRANSFORMS}
 
 
-@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (np.float64, 1e-10)])
+@pytest.mark.parametrize(
+    "dtype, tolerance",
+    [pytest.param(np.float32, 1e-5, marks=pytest.mark.slow), (np.float64, 1e-10)],
+)
 @pytest.mark.parametrize("template, tx", OPTAX, ids=[repr(t) for t, _ in OPTAX])
 def test_follows_optax_alone_and_in_a_chain(template, tx, dtype, tolerance):
     def ours(params, grads):
