@@ -103,7 +103,7 @@ class AbstractDoG(AbstractTreeRule[DoGState]):
         return grad, {**state, "sq_grads": state["sq_grads"] + times(weight, jnp.sum(abs2(grad)))}
 
 
-def _as_init_step(value: Any) -> tuple[str, float]:
+def _as_init_step(value: Any) -> Any:
     kind, size = value if isinstance(value, tuple | list) and len(value) == 2 else (None, None)
     is_positive = isinstance(size, numbers.Real) and 0 < float(size) < math.inf
     if kind in ("heuristic", "distance", "learning_rate") and is_positive:

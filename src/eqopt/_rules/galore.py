@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from .._engine import Axes, Hyper, Leaf, hyper, option
-from .._math import Tensor, adam_direction, with_decay, zero_moments
+from .._math import Moments, Tensor, adam_direction, with_decay, zero_moments
 from .matrix import Matrices, adjoint, one_by_one
 from .mixed import AbstractMixedRule, batch_axis
 
@@ -56,7 +56,7 @@ class GaLore(AbstractMixedRule[GaLoreState]):
     eps: Hyper = hyper(1e-8, at_least=0)
 
     exact_slots = ("projector",)
-    traits = ("batched", "squares", "own_slots")
+    traits = ("whitens", "batched", "squares", "own_slots")
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> GaLoreState:
         if not axes.inputs:
@@ -69,7 +69,7 @@ class GaLore(AbstractMixedRule[GaLoreState]):
     def _step_matrices(
         self, grad: Tensor, param: Tensor, state: GaLoreState, leaf: Leaf
     ) -> tuple[Tensor, GaLoreState]:
-        def adam(grad: Tensor) -> tuple[Tensor, GaLoreState]:
+        def adam(grad: Tensor) -> tuple[Tensor, Moments]:
             return adam_direction(grad, state, leaf.count, self.b1, self.b2, self.eps)
 
         if "projector" in state:
@@ -79,11 +79,11 @@ class GaLore(AbstractMixedRule[GaLoreState]):
             turn = adjoint if _is_wide(leaf.axes) else lambda x: x
             small, moments = adam(adjoint(projector) @ turn(grad))
             direction = self.scale * leaf.axes.from_matrices(turn(projector @ small))
-            state = {**moments, "projector": projector}
+            state = {**state, "projector": projector}
         else:
-            direction, state = adam(grad)
+            direction, moments = adam(grad)
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)
-        return param - self.learning_rate * direction, state
+        return param - self.learning_rate * direction, {**state, **moments}
 
     def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int | None, ...] | None:
         axes = self._axes(leaf.role, leaf.axes)

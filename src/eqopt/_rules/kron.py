@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import NotRequired, TypeAlias, TypedDict
+from typing import NotRequired, TypeAlias, TypedDict, cast
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +77,8 @@ class Kron(AbstractMixedRule[KronState]):
     preconditioner_init_scale: Hyper = hyper(1.0, above=0, initial=True)
     eps: Hyper = hyper(1e-9, at_least=0)
 
-    exact_slots = ("left", "right")
-    traits = ("batched", "squares")
+    exact_slots = ("mu", "left", "right")
+    traits = ("whitens", "batched", "squares")
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> KronState:
         batch, rows, cols = axes.matrix_shape
@@ -104,7 +104,7 @@ class Kron(AbstractMixedRule[KronState]):
         x = _on_both_sides(lambda q, x: _times(q, _times(q, x), adjoined=True), factors, x)
         x /= jnp.maximum(1, norm(x, PER_MATRIX) / (_LARGEST_RMS * math.sqrt(x[0].size)))
         direction = with_decay(leaf.axes.from_matrices(x), param, self.weight_decay, leaf.decays)
-        return param - self.learning_rate * direction, {**state, **factors, "mu": mu}
+        return param - self.learning_rate * direction, cast(KronState, {**factors, "mu": mu})
 
     def _is_due(self, count: Count) -> Array:
         chance = self.preconditioner_update_probability

@@ -32,7 +32,8 @@ class Scion(AbstractMixedRule[MuonState]):
 
     Biases, norm gains and vectors always get a root mean square of 1. An `Embedding` has a
     column for each token. A matrix with several input axes counts as a convolution, whose
-    spectral factor is $\sqrt{out / in}$ in channels, over the size of its kernel.
+    spectral factor is $\sqrt{out / in}$ in channels, over the size of its kernel. Under a
+    mesh the devices share out the matrices, in a group that has no vector or convolution.
 
     Pethick et al., [Training deep learning models with norm-constrained
     LMOs](https://arxiv.org/abs/2502.07529), 2025.
@@ -59,6 +60,13 @@ class Scion(AbstractMixedRule[MuonState]):
     scale: Hyper = hyper(1.0, at_least=0)
     norm: Literal["spectral", "sign", "column", "row"] = option("spectral")
     ns_steps: int = option(5, at_least=1)
+
+    exact_slots = ("mu",)
+    _is_divisible = True
+
+    def _slot_matrices(self, slot: str | None, axes: Axes) -> Axes | None:
+        # As a bare matrix, a vector or a convolution would get another norm.
+        return axes if len(axes.inputs) == 1 else None
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> MuonState:
         return {"mu": jnp.zeros_like(param)}
