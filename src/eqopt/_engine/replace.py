@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,7 +41,7 @@ def replaced(outermost: AnyPart, group: str | None, values: dict[str, Any]) -> A
     scopes = [owners] if group is None else _scopes(owners, group)
     for name, value in values.items():
         having = [scope for scope in scopes if any(name in domains(x.module) for x in scope)]
-        for scope in having or [[x for scope in scopes for x in scope]]:
+        for scope in having or [list(itertools.chain(*scopes))]:
             changes.setdefault(_owner(scope, name)[:2], {})[name] = value
 
     def changed(part: Part, prefix: str, fields: tuple[str, ...], module: Any) -> Any:
