@@ -46,6 +46,7 @@ PAIRS = {
     "dadapt": alike("DAdaptAdamW", contrib.dadapt_adamw, 1.0, estim_lr0=0.01),
     "dog": alike("DoG", contrib.dog, 1.0, init_step=("distance", 0.1)),
     "dowg": alike("DoWG", contrib.dowg, 1.0),
+    "galore": alike("GaLore", contrib.galore, 0.1, rank=2),
     "lamb": alike("LAMB", optax.lamb, 0.1),
     "lars": alike("LARS", optax.lars, 10.0),
     "lion": alike("Lion", optax.lion, 0.1),
@@ -162,6 +163,25 @@ def test_the_state_of_an_nnx_optimizer():
     assert (opt.count, opt.state["mu"]["bias"]) == (1, 0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 5), (3, 3)])
+def test_galore_projects_the_same_side(shape):
+    start, noises = random_problem(shapes={"w": shape}, steps=3)
+    path = optax_steps(contrib.galore(0.1, rank=3), start, noises)
+    params, state = rows(path, 1)
+    opt = import_optax_state(eqopt.GaLore(0.1, rank=3).init(params), state)
+    assert_close(opt.descend(loss, params, rows(noises, 2))[0], rows(path, 2)[0], 1e-5)
+
+
+def test_sophia():
+    """Its later steps draw other random numbers than optax's."""
+    p = np.ones(1, np.float32)
+    state = contrib.sophia(0.1).init(p)
+    state = state[0]._replace(count=np.int32(4), mu=2 * p, nu=3 * p), *state[1:]
+    opt = import_optax_state(eqopt.Sophia(0.1).init(p), state)
+    assert (opt.count, opt.state["mu"]["params"], opt.state["nu"]["params"]) == (4, 2, 3)
+
+
 def test_rprop_and_plateau():
     p = np.ones(1, np.float32)
     rprop = optax.ScaleByRpropState(step_sizes=0.25 * p, prev_updates=0.25 * p)
@@ -198,6 +218,9 @@ def test_what_is_no_state_of_a_shared_rule_is_an_error():
         import_optax_state(opt, state[0]._asdict())
     with pytest.raises(TypeError, match="COCOBState"):
         import_optax_state(opt, (state, contrib.cocob().init(params)))
+    apart = eqopt.Groups(a=("matrix", eqopt.Prodigy()), rest=eqopt.Prodigy()).init(params)
+    with pytest.raises(TypeError, match="one sum"):
+        import_optax_state(apart, contrib.prodigy().init(params))
 
 
 def test_a_state_without_a_count_cannot_place_a_schedule():

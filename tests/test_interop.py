@@ -8,6 +8,7 @@ import optax
 import optimistix
 import pytest
 from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import eqopt
 from eqopt import FromOptax, schedules, to_optax
@@ -263,8 +264,8 @@ def test_inject_hyperparams():
 
     rate = optax.linear_schedule(0.1, 0, 2)
     plain = optax.inject_hyperparams(lambda learning_rate: to_optax(eqopt.SGD(learning_rate)))
-    assert moves(tx := plain(rate), tx.init(ONE), 3)[0] == [0.1, 0.05, 0]
-    for tx in (tx, optax.inject_hyperparams(factory)(rate, 0.5)):
+    assert moves(plain(rate), plain(rate).init(ONE), 3)[0] == [0.1, 0.05, 0]
+    for tx in (plain(rate), optax.inject_hyperparams(factory)(rate, 0.5)):
         assert_close(scanned(tx), np.array([[0.1], [0.05], [0]]), 1e-6)
     state = (tx := plain(0.1)).init(ONE)
     state.hyperparams["learning_rate"] = jnp.float32(0.3)
@@ -376,3 +377,21 @@ def test_metrics_and_eval_params_inside_an_nnx_optimizer():
     nnx.update(optimizer.opt_state, nnx.state(opt.replace(learning_rate=2)))
     optimizer.update(net, nnx.grad(lambda net: net.bias[...].sum())(net))
     assert net.bias[...] == -3
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_to_optax_on_a_mesh_traces_once(kind):
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
+    tx, traces = to_optax(eqopt.SGD(0.5, momentum=0.5)), []
+
+    @jax.jit
+    def step(p, state):
+        traces.append(None)
+        updates, state = tx.update(p, state, p)
+        return p + updates, state
+
+    p = jax.device_put(np.ones(4, np.float32), NamedSharding(mesh, PartitionSpec("data")))
+    state = tx.update(p, tx.init(p), p)[1]
+    step(*step(p, tx.init(p)))
+    step(p, state)
+    assert len(traces) == 1

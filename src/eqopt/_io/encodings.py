@@ -35,7 +35,7 @@ def decode(key: str, encoding: str | None, tensor: Callable[[str], np.ndarray]) 
         case "int8-blocks", _, _:
             return from_format_1(*_checked(x, scales := tensor(SCALES + key), scales.shape))
         case "key", _, impl:
-            return jax.random.wrap_key_data(x, impl=impl)
+            return jax.random.wrap_key_data(jnp.asarray(x), impl=impl)
         case "complex128", _, _:
             return x.view(np.complex128)[..., 0]
         case "bytes", _, dtype:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._engine.fields import tracked_keys
@@ -64,17 +65,17 @@ def _schedule_free(state: _Fields, part: Any) -> _Fields:
 
 
 def _adapting(state: _Fields, part: Any) -> _Fields:
-    numerator = _share(state["numerator_weighted"], part)
+    numerator = _share(state, "numerator_weighted", part)
     return _as_it_is(state, part) | {"numerator": numerator, "estim_lr": state["estim_lr"]}
 
 
 def _momo(state: _Fields, part: Any) -> _Fields:
     model = {"value": state["barf"], "bound": state["lb"], "age": state["count"]}
-    return _as_it_is(state, part) | model | {"gamma": _share(state["gamma"], part)}
+    return _as_it_is(state, part) | model | {"gamma": _share(state, "gamma", part)}
 
 
 def _dog(state: _Fields, part: Any) -> _Fields:
-    squares = _share(state["sum_sq_norm_grads"], part)
+    squares = _share(state, "sum_sq_norm_grads", part)
     sums = {"sq_grads": squares, "sq_distance": 0 * squares, "guess": state["max_dist"]}
     return _as_it_is(state, part) | sums
 
@@ -82,6 +83,16 @@ def _dog(state: _Fields, part: Any) -> _Fields:
 def _dowg(state: _Fields, part: Any) -> _Fields:
     as_dog = {"sum_sq_norm_grads": state["weighted_sq_norm_grads"]}
     return _dog(state | as_dog | {"max_dist": np.sqrt(state["estim_sq_dist"])}, part)
+
+
+def _galore(state: _Fields, part: Any) -> _Fields:
+    moments, shape = {key: state[key] for key in ("mu", "nu")}, state["shape"]
+    if not state["projector"].size:
+        return moments
+    if len(shape) != 2 or (shape[0] == shape[1] and part.outputs_last):
+        raise KeyError("projector")  # it spans another side than ours
+    turned = {key: x.T if shape[0] < shape[1] else x for key, x in moments.items()}
+    return {key: x[None] for key, x in (turned | {"projector": state["projector"]}).items()}
 
 
 def _multi_steps(state: _Fields, part: Any) -> _Fields:
@@ -98,9 +109,11 @@ def _plateau(state: _Fields, part: Any) -> _Fields:
     return counts | {"scale": state["scale"], "best": state["best_value"]}
 
 
-def _share(total: np.ndarray, part: Any) -> np.ndarray:
+def _share(state: _Fields, key: str, part: Any) -> np.ndarray:
     """optax keeps a sum over all parameters where we keep each one's term."""
-    return total / len(part._layout.trainable)
+    if state["members"] != len(part._layout.trainable):
+        raise TypeError(f"optax's {key} is one sum, so it fits only the same groups of parameters.")
+    return state[key] / state["members"]
 
 
 _ADAM = ("ScaleByAdam",), _as_it_is
@@ -121,6 +134,7 @@ _RECIPES: dict[str, tuple[tuple[str, ...], Callable[[_Fields, Any], _Fields]]] =
     "DoG": (("DoG",), _dog),
     "DoWG": (("DoWG",), _dowg),
     "Ema": (("Ema",), _as_it_is),
+    "GaLore": (("GaLore", "ScaleByAdam"), _galore),
     "LARS": (("Trace",), _descending),
     "Lion": (("ScaleByLion",), _as_it_is),
     "MADGRAD": (("Madgrad",), _as_it_is),
@@ -153,6 +167,7 @@ _SHARED = {
     *(*_COUNTS, "count_m2", "step_count", "mini_step", "is_init_step", "is_initial_step"),
     *("estim_lr", "numerator_weighted", "barf", "gamma", "lb", "b1", "weight_sum", "max_lr"),
     *("max_dist", "sum_sq_norm_grads", "weighted_sq_norm_grads", "estim_sq_dist", "ns_coeffs"),
+    *("shape", "members"),  # added here: the parameter's, and how many share the state
 }
 
 
@@ -184,13 +199,13 @@ def import_optax_state(opt: AnyPart, opt_state: object) -> AnyPart:
     count, offers, arrays, ages = _count(states), _offers(states), {}, {}
     for prefix, part in stack:
         kinds, recipe = _RECIPES.get(built_in(part, _RECIPES) or "", ((), _as_it_is))
-        now, tracked = scheduled(part, np.int32(count or 0)), set(tracked_keys(part).values())
+        now, tracked = scheduled(part, jnp.int32(count or 0)), set(tracked_keys(part).values())
         for name, specs in [(None, {}), *part._plan.specs.items()]:
             found = _taken(offers[name], kinds) if specs or name is None else {}
             if not found and not (specs and kind_of(part) == "rule"):
                 continue  # a wrapper or a transform that optax lacked starts afresh
             try:
-                values = recipe(found, now)
+                values = recipe(found | {"shape": name and part._layout.params[name].shape}, now)
             except KeyError:
                 values = {}
             if values.keys() - tracked != specs.keys():
@@ -260,7 +275,7 @@ def _offers(states: list[tuple[str, _Fields]]) -> dict[str | None, list[_Offer]]
                         name, slot = name or "params", f"mu.{axis}"
                     by_name[name][slot] = _array(x)
             for name, own in by_name.items():
-                offers[name].append(_Offer(kind, own, shared))
+                offers[name].append(_Offer(kind, own, shared | {"members": len(by_name)}))
     return offers
 
 

@@ -116,8 +116,10 @@ def _skipping(places: dict[str, tuple[KeyPath, Any]]) -> Callable[[str], bool]:
     """Tells whether a key of the file belongs where `like` has an Ellipsis."""
     skips = {"": False} | {name: leaf is ... for name, (_, leaf) in places.items()}
     skips |= {keystr(path): leaf is ... for path, leaf in places.values()}
+    longest = max(map(len, skips))
 
     def is_skipped(key: str) -> bool:
+        key = key[: longest + 1]
         holders = [key[: cut.start()] for cut in re.finditer(r"^|[./\[]|$", key)]
         return next(skips[name] for name in reversed(holders) if name in skips)
 
