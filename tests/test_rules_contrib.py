@@ -128,6 +128,17 @@ def test_follows_optax(name, x64):
 
 
 @slow
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_follows_optax_in_float32(name):
+    ours, theirs = DEFAULTS[name]
+    params, batches = random_problem(np.float32, SHAPES)
+    # In float32, optax strays from its own float64 run on these two, by 6e-5 and 3e-3.
+    with jax.enable_x64(name in ("DAdaptAdamW", "Mechanic")):
+        expected = optax_descent(theirs, *optax.tree.cast((params, batches), float))
+    assert_close(descent(ours, params, batches)[0], expected, 1e-5)
+
+
+@slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_follows_optax_with_other_options(name, x64):
     assert_follows(name, *OPTIONS[name])
