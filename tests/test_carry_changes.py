@@ -103,3 +103,14 @@ def test_a_restart_begins_the_schedule_again_and_keeps_the_ages():
     opt = Adam(eqopt.schedules.CosineDecay(0.5, 5)).init(p, carry=Carry(old, restart=True))
     assert opt.count == 0
     assert p - opt.step(ONE, p)[0] == pytest.approx(0.5, rel=1e-4)
+
+
+def test_state_is_not_dropped_in_silence_at_a_count_of_zero():
+    _, waiting = eqopt.MultiSteps(SGD(0.1), 4).init(ONE).step(ONE, ONE)
+    restarted = Adam(0.1).init(
+        ONE, carry=Carry(Adam(0.1).init(ONE).step(ONE, ONE)[1], restart=True)
+    )
+    for old in (waiting, restarted):
+        with pytest.warns(UserWarning, match="carry drops"):
+            SGD(0.1).init(ONE, carry=old)
+    SGD(0.1).init(ONE, carry=Adam(0.1).init(ONE))

@@ -161,8 +161,12 @@ class _Transfer:
         for part in self._old.values():
             if _has_own_state(part) and type(part) not in kept and "accumulates" not in tags(part):
                 self._lost["the state", "Keep that part to keep it."].append(type(part).__name__)
-        count = self._carry.opt.count
-        if self._lost and (is_traced(count) or np.any(count)):
+        # With all its counts at zero, it has never been stepped and has nothing to lose.
+        fields = (
+            [x._joined, *(getattr(x, n) for n in tracked_keys(x))] for x in self._old.values()
+        )
+        counts = [x for x in jax.tree.leaves(list(fields)) if x.dtype == jnp.int32]
+        if self._lost and (is_traced(counts) or any(map(np.any, counts))):
             lines = (
                 f"{what} ({some(names)}). {mend}" for (what, mend), names in self._lost.items()
             )

@@ -109,7 +109,7 @@ def _constrained(
     params = {name: constrain(x, specs[name]) for name, x in params.items()}
     if over is None and not any(map(any, specs.values())):
         return params, part  # nothing here shards the state, so it stays where the user put it
-    return params, _map_arrays(part, constrain_slot, lambda x: x)
+    return params, _map_arrays(part, constrain_slot, lambda x: constrain(x, ()) if x.ndim else x)
 
 
 def _remembering(part: AnyPart, params: Named) -> AnyPart:
