@@ -69,7 +69,8 @@ def bounded_step(
     and the others are solved for again.
     """
     inverse = inverse.within(radius, residuals)
-    first = -inverse.times(residuals), inverse, jnp.ones(jacobian.shape[1], bool)
+    free = jnp.any(jacobian != 0, axis=0)  # the SVD's rounding must not move the others
+    first = jnp.where(free, -inverse.times(residuals), 0), inverse, free
     if room is None:
         return first
 

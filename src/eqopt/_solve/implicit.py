@@ -11,7 +11,7 @@ from jax.scipy.sparse.linalg import bicgstab, cg
 from .._math import Named, Scalar, widened
 from .._search.bounds import as_vectors, blocked
 from .._search.vector import Vector, as_tree, as_vector, matrix_of
-from .problem import Problem
+from .problem import Point, Problem
 
 _LARGEST_DIRECT = 2048  # parameters, above which the linear system is solved by iteration
 
@@ -32,22 +32,26 @@ def _differentiate(primals: tuple, tangents: tuple) -> tuple:
         return problem.value(as_tree(x, like))
 
     gradient = _gradient_of(loss, x, problem)
-    is_box, held = (bounds := problem.bounds(like)) is not None, jnp.zeros(x.size, bool)
+    is_box = (bounds := problem.bounds(like)) is not None
+    held = is_low = jnp.zeros(x.size, bool)
     if bounds:
-        held = blocked(-gradient(x, problem), x, *as_vectors(bounds, like))
+        slope = gradient(x, problem)
+        pressed = as_vector(problem.pressed(Point(like, value, as_tree(slope, like))))
+        lower, upper = as_vectors(bounds, like)
+        held, is_low = blocked(-slope, pressed, lower, upper), pressed <= lower
 
     def placed(z: Vector, problem: Problem) -> Vector:
         """Entries that a bound holds move with that bound."""
         if not bounds:
             return z
         lower, upper = as_vectors(problem.bounds(like) or {}, like)
-        return jnp.where(held, jnp.where(x <= lower, lower, upper), z)
+        return jnp.where(held, jnp.where(is_low, lower, upper), z)
 
     def condition(z: Vector, problem: Problem) -> Vector:
         g = gradient(placed(z, problem), problem)
         if is_box:
             return jnp.where(held, z - lax.stop_gradient(x), g)
-        return as_vector(problem.unbalanced(as_tree(g, like), as_tree(z, like)))
+        return as_vector(problem.unbalanced(Point(as_tree(z, like), value, as_tree(g, like))))
 
     def outputs(z: Vector, problem: Problem) -> tuple[Named, Scalar]:
         z = placed(z, problem)

@@ -18,8 +18,8 @@ from .._math import Count, Named, Scalar, Tree, all_finite, cast, conjugate, is_
 from .._model.paths import Flat
 from .._search.line import differ
 from .implicit import with_derivative
-from .problem import Problem
-from .stopping import RUNNING, Criteria, Point, Progress, Status, marked
+from .problem import Point, Problem
+from .stopping import RUNNING, Criteria, Progress, Status, marked
 
 Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer)
 

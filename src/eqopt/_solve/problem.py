@@ -1,22 +1,29 @@
 """A loss and its constraints, with everything that they close over as leaves."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
+from jaxtyping import Array
 
 from .._engine import AbstractOptimizer, Context, replicas
 from .._engine.objective import Objective
 from .._engine.stack import having
 from .._engine.weights import nearest_params
-from .._math import Named, Scalar, is_real, show, widened
+from .._math import Named, Scalar, divide, is_real, show, sign, widened
 from .._model.paths import Structure
 from .._search.bounds import Bounds, free_gradient, widest
 from .._search.line import difference
 from .least_squares import LeastSquares
+
+
+class Point(NamedTuple):
+    params: Named
+    value: Scalar
+    grads: Named
 
 
 class Problem(eqx.Module):
@@ -90,12 +97,21 @@ class Problem(eqx.Module):
         lower, upper = map(self.constrained, widest(params))
         return {name: (lower[name], upper[name]) for name in params}
 
-    def unbalanced(self, grads: Named, params: Named) -> Named:
+    def pressed(self, point: Point) -> Named:
+        """The parameters, on any bound that is downhill and within their rounding."""
+
+        def nudged(x: Array, grad: Array) -> Array:
+            unseen = jnp.minimum(divide(abs(point.value).astype(abs(x).dtype), abs(grad)), 1)
+            return x - (4 * jnp.finfo(x.dtype).eps * (abs(x) + unseen)).astype(x.dtype) * sign(grad)
+
+        return self.constrained(jax.tree.map(nudged, jax.tree.map(widened, point.params), point.grads))
+
+    def unbalanced(self, point: Point) -> Named:
         """The part of the gradient that no constraint holds back, which is zero at a minimum."""
-        params = jax.tree.map(widened, params)
-        if (bounds := self.bounds(params)) is not None:
-            return free_gradient(grads, params, bounds)
-        return difference(params, self.constrained(difference(params, grads)))
+        params = jax.tree.map(widened, point.params)
+        if (bounds := self.bounds(params)) is None:
+            return difference(params, self.constrained(difference(params, point.grads)))
+        return free_gradient(point.grads, self.pressed(point), bounds) if bounds else point.grads
 
     def _objective(self) -> Objective:
         loss = self.loss_fn(lambda params: params)

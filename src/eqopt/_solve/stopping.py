@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 from .._math import Count, Named, Scalar, divide, dot, times, widened
 from .._search.line import difference
 from .._search.vector import as_vector
-from .problem import Problem
+from .problem import Point, Problem
 
 
 class Status(enum.IntEnum):
@@ -37,12 +37,6 @@ class Status(enum.IntEnum):
 RUNNING = 0
 
 
-class Point(NamedTuple):
-    params: Named
-    value: Scalar
-    grads: Named
-
-
 class Progress(NamedTuple):
     """What a run remembers in order to judge its next step."""
 
@@ -66,7 +60,7 @@ class Criteria(NamedTuple):
         return Progress(zero, zero + jnp.inf, jnp.int32(0), jnp.int32(0), jnp.int32(RUNNING))
 
     def by_gradient(self, progress: Progress, point: Point) -> tuple[Progress, Bool[Array, ""]]:
-        slope = _largest(self.problem.unbalanced(point.grads, point.params))
+        slope = _largest(self.problem.unbalanced(point))
         steepest, gtol = jnp.maximum(progress.steepest, slope), self.gtol
         if gtol is None:
             # A solver ends by itself, so this need only catch a minimum of 0 at 0.
@@ -118,7 +112,7 @@ class Criteria(NamedTuple):
 
     def is_idle(self, progress: Progress) -> Bool[Array, ""]:
         # Momentum passes through standstills, and a line search has its poor steps.
-        patience = 1 if self.problem.has("residuals") else 3 if self._is_solver() else 10
+        patience = 1 if self.problem.has("residuals") else 3 if self._is_solver() else 30
         return progress.idle >= patience
 
     def when_idle(self, progress: Progress, point: Point) -> Count:
@@ -139,7 +133,7 @@ def marked(flag: Array, status: Status, otherwise: Count | int) -> Count:
 def _is_stationary(problem: Problem, point: Point) -> Bool[Array, ""]:
     """Whether the slope is nothing beside the loss, or turns upward a short way downhill."""
     params, eps = jax.tree.map(widened, point.params), _eps(point)
-    grads = problem.unbalanced(point.grads, params)
+    grads = problem.unbalanced(point)
     slope = _largest(grads)
     level = abs(point.value).astype(slope.dtype)
     is_level = slope * jnp.maximum(_largest(params), 1) <= eps**0.5 * level
