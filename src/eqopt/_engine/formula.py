@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._math import Slots, cast, dtype_of, run_if, squarable, times
+from .._math.control import held_if, landmark
 from .._model.mismatch import complain, differences
 from .._state.plan import Spec, decode, encode
 from .batches import mapped
@@ -34,6 +35,7 @@ class Call(NamedTuple):
     is_elementwise: bool
     squares: bool
     has_all_slots: bool
+    any_shape: bool
 
 
 def run(
@@ -65,9 +67,17 @@ def run(
         result, state = one([*inputs[:into], array, *inputs[into + 1 :]], state, leaf, rate)
         return result, held | {s: encode(x, specs[s], salts.get(s)) for s, x in state.items()}
 
-    # Left alone, XLA decompresses every parameter's state before it compresses any. It
-    # cannot see that this condition always holds, and runs such loops one by one.
-    return run_if(jnp.all(leaf.count >= 0), body, (inputs[into], held))
+    carry = inputs[into], held
+    if call.any_shape and any(differences({"": carry[0]}, {"": jax.eval_shape(body, carry)[0]})):
+        return body(carry)
+
+    @landmark
+    def in_turn(always: Array, carry: tuple) -> tuple:
+        # Left alone, XLA decompresses every parameter's state before it compresses any. It
+        # cannot see that this condition always holds, and runs such loops one by one.
+        return run_if(always, body, carry)
+
+    return in_turn(jnp.all(leaf.count >= 0), carry)
 
 
 def _at_rate(
@@ -83,10 +93,11 @@ def _at_rate(
         inputs = [squarable(inputs[0]), *inputs[1:]]
     returned = formula(part, *inputs, dict(state), leaf)
     method = f"{type(part).__name__}.{getattr(formula, '__name__', 'formula')}"
-    _check(method, part._state_type if call.has_all_slots else None, inputs[0], state, returned)
+    _check(method, call, part._state_type, inputs[0], state, returned)
+    result = returned[0] if rate is None else held_if(rate == 0, inputs[1], returned[0])
     changed = {slot: x for slot, x in returned[1].items() if x is not state[slot]}
     # A weak type would make the next step trace again.
-    return jax.tree.map(lambda x: cast(x, dtype_of(x)), (returned[0], changed))
+    return jax.tree.map(lambda x: cast(x, dtype_of(x)), (result, changed))
 
 
 def _layer_by_layer(
@@ -117,14 +128,18 @@ def _layer_by_layer(
     return jnp.moveaxis(result, 0, axis).reshape(shape), new
 
 
-def _check(method: str, state_type: Any, array: Array, state: Slots, returned: Any) -> None:
+def _check(
+    method: str, call: Call, state_type: Any, array: Array, state: Slots, returned: Any
+) -> None:
     if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
         raise BrokenFormulaError(f"{method} must return a pair: an array and a dict of slots.")
 
     def labelled(array: Any, state: dict) -> dict[str, Any]:
-        return {NAME: array} | {f"{slot}/{NAME}": x for slot, x in state.items()}
+        slots = {f"{slot}/{NAME}": x for slot, x in state.items()}
+        return slots if call.any_shape else {NAME: array} | slots
 
-    broken = [f"{NAME}: {line}" for line in violations(state_type, array, returned[1])]
+    declared = state_type if call.has_all_slots else None
+    broken = [f"{NAME}: {line}" for line in violations(declared, array, returned[1])]
     complain(
         f"{method} returned something unlike what it took",
         [*broken, *differences(labelled(array, state), labelled(*returned))],

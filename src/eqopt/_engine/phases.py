@@ -29,6 +29,7 @@ from .._math import (
 )
 from .fields import altered, domains
 from .leaf import Leaf
+from .matrices import step_on_mesh
 from .returns import adopted, arrays_like
 from .stack import children, having, map_children, member, tags
 from .tunable import kind_of, scheduled
@@ -78,7 +79,7 @@ def advance(part: AnyPart, grads: Named, params: Any, ctx: Context) -> tuple[Nam
         formula = getattr(type(part), "step_leaf" if kind == "rule" else "update_leaf")
         rates = ctx.rates if kind == "rule" else {}
         walk = Walk(now, formula, number, rates, squares="squares" in own_tags)
-        result, state = walk.over(grads, params)
+        result, state = step_on_mesh(now, number, rates, grads, params) or walk.over(grads, params)
         return result, altered(part, state=state, _count=number), True
 
     if ctx._objective and {"searches", "loss"} <= own_tags and is_traced((ctx._value, params, now)):

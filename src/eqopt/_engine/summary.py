@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from .._math import is_traced
+from .. import _fusion
+from .._math import is_traced, working_dtype
 from .._model.axes import Axes
+from .._model.paths import Flat
+from . import driver
 from .leaf import picking
 from .stack import parts
 from .tunable import kind_of
@@ -32,6 +36,9 @@ def table(outermost: Part) -> str:
             rules |= dict.fromkeys(part._plan.specs, type(part).__name__)
             origins |= {n: _origin(part._joined[i]) for n, i in part._plan.cohorts.items()}
 
+    fused = _fusion_by_name(outermost)
+    verdicts = set(fused.values())
+
     def row(name: str) -> dict[str, str]:
         param, is_frozen = layout.params[name], name in layout.frozen
         return {
@@ -42,6 +49,7 @@ def table(outermost: Part) -> str:
             "rule": rules.get(name, "-"),
             "status": "frozen" if is_frozen else "decayed" if name in decayed else "-",
             **({"state": "-" if is_frozen else origins.get(name, "carried")} if origins else {}),
+            **({"fused": fused.get(name, "-")} if len(verdicts) > 1 else {}),
             "state bytes": f"{size[name]:,}",
         }
 
@@ -56,7 +64,31 @@ def table(outermost: Part) -> str:
         return sum(math.prod(param.shape) for param in params.values())
 
     counts = f"{values(layout.trainable):,} trainable and {values(layout.frozen):,} frozen values"
-    return "\n".join([*lines, f"total: {counts}, {size.total():,} bytes of state"])
+    lines.append(f"total: {counts}, {size.total():,} bytes of state")
+    return "\n".join(lines + [f"fused: {x}" for x in verdicts if len(verdicts) == 1])
+
+
+def _fusion_by_name(part: Part) -> dict[str, str]:
+    """Whether the kernel would have a part in each parameter's update, or why not."""
+    trainable = part._layout.trainable
+    params: Any = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in trainable.items()}
+    if reason := "this is a batch" if part.count.shape else driver.why_not_fused(part, params):
+        return dict.fromkeys(trainable, f"no, {reason}")
+    run = driver.in_place(functools.partial(driver.run_phases, Flat({}).structure, True, None))
+    try:
+        flags, _ = _fusion.fused_results(run, (params, 0.0, None), (params, part))
+    except Exception:  # a hook wants the real model, or the axes of a shard_map
+        return dict.fromkeys(trainable, "not known without the model")
+
+    def verdict(name: str) -> str:
+        if flags[name]:
+            return "yes"
+        if working_dtype(dtype := trainable[name].dtype) != np.float32:
+            return f"no, {dtype}"
+        is_large = _fusion.is_worth_a_call([math.prod(trainable[name].shape)])
+        return "no, its formula" if is_large else "no, its size or formula"
+
+    return {name: verdict(name) for name in trainable}
 
 
 def _bytes(tree: Any) -> int:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._math import Count, Named, noise, working_dtype
+from .._math.control import landmark
 from .._math.types import State
 from .._state.plan import by_slot
 from .batches import apart, groups, together
@@ -33,6 +35,7 @@ class Walk:
         rates: Factors on the learning rate, for the parameters that have one.
         slots: The only slots that the formula takes, if not all.
         squares: Cut the first input to a size that can be squared.
+        any_shape: The formula's array need not be like its first input.
     """
 
     part: Part
@@ -41,6 +44,7 @@ class Walk:
     rates: Named = dataclasses.field(default_factory=dict)
     slots: Collection[str] | None = None
     squares: bool = False
+    any_shape: bool = False
 
     def __post_init__(self) -> None:
         self._ages = ages(self.part, self.count)
@@ -52,7 +56,8 @@ class Walk:
         """The results, and the new state. An input is a dict by name, or is common to all."""
         results, new_state = {}, {}
         for names, keys in groups(self.part):
-            arrays = [together([x[n] for n in names]) if _is_named(x) else x for x in inputs]
+            join, split = (_stacked, _unstacked) if len(names) > len(keys) else (together, apart)
+            arrays = [join([x[n] for n in names]) if _is_named(x) else x for x in inputs]
             mapped = tuple(map(_is_named, inputs)) if len(names) > 1 else None
             state = together([self._held(key) for key in keys])
             try:
@@ -60,7 +65,7 @@ class Walk:
             except NoSeedError:
                 self._is_random = True
                 result, state = self._call(names, mapped, arrays, state)
-            results |= zip(names, apart(result, len(names)), strict=True)
+            results |= zip(names, split(result, len(names)), strict=True)
             new_state |= zip(keys, apart(state, len(keys)), strict=True)
         changed = by_slot(new_state)
         state = {slot: held | changed.get(slot, {}) for slot, held in self.part.state.items()}
@@ -82,7 +87,8 @@ class Walk:
         }
         part = self._bare(working_dtype(self.part._layout.trainable[name].dtype))
         leaf = describe(self.part, name, self._ages[name], seed)
-        call = Call(specs, mapped, self._is_elementwise, self.squares, self.slots is None)
+        flags = self._is_elementwise, self.squares, self.slots is None, self.any_shape
+        call = Call(specs, mapped, *flags)
         try:
             return self._run(call, part, arrays, state, leaf, self._rate(names), salts)
         except BrokenFormulaError as error:
@@ -103,6 +109,17 @@ def _compiled(formula: Formula) -> Callable[..., Any]:
     if "<locals>" in getattr(formula, "__qualname__", "<locals>"):
         return jax.jit(functools.partial(run, formula), static_argnums=0)
     return functools.partial(_run, formula)
+
+
+@landmark
+def _stacked(rows: list[Array]) -> Array:
+    """The arrays of a pack. The kernel reads and writes them where they are."""
+    return together(rows)
+
+
+@functools.partial(landmark, static_argnums=1)
+def _unstacked(pack: Array, length: int) -> list[Array]:
+    return apart(pack, length)
 
 
 def _is_named(x: object) -> bool:

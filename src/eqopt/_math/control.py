@@ -13,12 +13,30 @@ from jax.core import eval_jaxpr
 from .arrays import is_traced
 from .types import Flag, Tree
 
+LANDMARK = "eqopt_"
+
+
+def landmark(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+    """`function` under jit, with a name by which `_fusion` knows it in a jaxpr."""
+    named = functools.wraps(function)(lambda *arguments: function(*arguments))
+    named.__name__ = LANDMARK + function.__name__.lstrip("_")
+    return jax.jit(named, **options)
+
 
 def select(flag: Flag, new: Tree, old: Tree) -> Tree:
     """`new` if `flag` is set and otherwise `old`, bit for bit."""
     if flag is True:
         return new
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), new, old)
+
+
+@jax.custom_jvp
+def held_if(is_held: Any, old: Any, new: Any) -> Any:
+    """`old` where `is_held`, but with the derivative of `new`: a learnt rate can leave 0."""
+    return jnp.where(is_held, old, new)
+
+
+held_if.defjvp(lambda primals, tangents: (held_if(*primals), tangents[2]))
 
 
 def run_if(flag: Flag, body: Callable[[Tree], Tree], carry: Tree) -> Tree:

@@ -4,6 +4,7 @@ They are a hash of the seed, the step, the array's name and the element's index.
 needs no key in the state, fuses into the update, and is the same under any sharding.
 """
 
+import functools
 import math
 import zlib
 
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
+from .control import landmark
 from .types import Count
 
 
@@ -20,14 +22,18 @@ def salt(seed: int, step: Count, name: str) -> UInt32[Array, ""]:
     return _mix(_mix(step.astype(jnp.uint32)) ^ label)
 
 
+@functools.partial(landmark, static_argnums=1)
 def uniform(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> Float[Array, "*shape"]:
     """Float32 samples from [0, 1)."""
+    return (bits(salt, shape) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def bits(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
     index = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    bits = _mix(index * np.uint32(0x9E3779B9) + salt)
-    return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    return _mix(index * np.uint32(0x9E3779B9) + salt)
 
 
 def _mix(x: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .arrays import is_complex, real_dtype, widest_real_dtype, working_dtype
+from .control import landmark
 from .types import Count, Scalar, Tensor
 
 LARGEST_SMALL = 16384  # up to here, copying an array costs less than a kernel for it
@@ -62,6 +63,7 @@ def sign(x: Tensor) -> Tensor:
     return divide(x, jnp.abs(x)) if is_complex(x.dtype) else jnp.sign(x)
 
 
+@landmark
 def squarable(x: Tensor) -> Tensor:
     """`x` with its finite entries cut to a size whose square can be summed and debiased."""
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 8)

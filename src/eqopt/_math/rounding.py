@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int16
 
 from . import noise
+from .control import landmark
 
 _PARTS = 2**16  # a remainder counts in this fraction of the gap between two values
 
@@ -33,7 +34,7 @@ def round_with(
     x = x.astype(jnp.float32)
     gap = spacing(x, dtype)
     shift = lax.stop_gradient(to_integer(x * _inverse(gap)) * gap - x)
-    return jnp.where(jnp.isfinite(x), x + shift, x)
+    return jnp.where(jnp.isfinite(x) & (shift != 0), x + shift, x)  # -0 stays -0
 
 
 @jax.jit(static_argnums=1)
@@ -41,7 +42,22 @@ def round_stochastically(x: Float[Array, "*shape"], dtype: Any, salt: Array) -> 
     def to_integer(y: Array) -> Array:
         return jnp.floor(y) + (noise.uniform(salt, x.shape) < y - jnp.floor(y)).astype(y.dtype)
 
+    if dtype == jnp.bfloat16:
+        return _with_derivative(x.astype(jnp.float32), salt)
     return round_with(to_integer, x, dtype).astype(dtype)
+
+
+@landmark
+def _dithered(x: Float32[Array, "*shape"], salt: Array) -> Array:
+    """A bfloat16 is the upper half of a float32, so add noise to the lower half and drop it."""
+    bits, chance = lax.bitcast_convert_type(x, jnp.uint32), noise.bits(salt, x.shape) >> 16
+    upper = (bits + jnp.where(jnp.signbit(x), chance, 0xFFFF - chance)) >> 16
+    rounded = lax.bitcast_convert_type(upper.astype(jnp.uint16), jnp.bfloat16)
+    return jnp.where(jnp.isnan(x), x.astype(jnp.bfloat16), rounded)
+
+
+_with_derivative = jax.custom_jvp(_dithered)
+_with_derivative.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16), None)
 
 
 @jax.jit(static_argnums=1)
@@ -50,7 +66,7 @@ def split(x: Float32[Array, "*shape"], dtype: Any) -> tuple[Array, Int16[Array, 
     position = lax.stop_gradient(x) * _inverse(spacing(x, dtype))
     fraction = jnp.where(jnp.isfinite(x), position - jnp.round(position), 0)
     remainder = jnp.minimum(jnp.round(fraction * _PARTS), _PARTS // 2 - 1)
-    return x.astype(dtype), remainder.astype(jnp.int16)
+    return round_with(jnp.round, x, dtype).astype(dtype), remainder.astype(jnp.int16)
 
 
 @jax.jit
@@ -59,7 +75,8 @@ def join(rounded: Array, remainder: Int16[Array, "*shape"]) -> Float32[Array, "*
     x, fraction = rounded.astype(jnp.float32), remainder.astype(jnp.float32) / _PARTS
     # The grid is twice as fine just below a power of two as just above it.
     inward = jnp.sign(x) * fraction < 0
-    return x + fraction * spacing(jnp.where(inward, x * (1 - 2.0**-12), x), rounded.dtype)
+    gap = spacing(jnp.where(inward, x * (1 - 2.0**-12), x), rounded.dtype)
+    return jnp.where(fraction == 0, x, x + fraction * gap)  # -0 stays -0
 
 
 def _inverse(power_of_two: Array) -> Array:

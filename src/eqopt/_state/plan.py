@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._math import cast
+from .._math.control import landmark
 from .._math.numerics import LARGEST_SMALL
 from .._math.quantize import Quantized, dequantize, quantize
 from .._math.rounding import round_stochastically
@@ -119,14 +120,14 @@ class Plan:
 def encode(value: Array, spec: Spec, salt: Array | None = None) -> Held:
     """Compress a slot as its spec asks: stochastically, if there is a salt."""
     if spec.held_as == "int8":
-        return quantize(value, salt)
+        return _quantized(value, salt)
     if spec.held_as == "bfloat16" and salt is not None:
         return round_stochastically(value, jnp.bfloat16, salt)
     return cast(value, spec.held_as or spec.dtype)
 
 
 def decode(held: Held, spec: Spec) -> Array:
-    return cast(dequantize(held) if isinstance(held, Quantized) else held, spec.dtype)
+    return cast(_dequantized(held) if isinstance(held, Quantized) else held, spec.dtype)
 
 
 def recode(held: Held, spec: Spec) -> Held:
@@ -142,6 +143,16 @@ def by_slot(by_key: dict[str, dict[str, Any]]) -> State:
         for slot, held in slots.items():
             state.setdefault(slot, {})[key] = held
     return state
+
+
+@landmark
+def _quantized(value: Array, salt: Array | None) -> Quantized:
+    return quantize(value, salt)
+
+
+@landmark
+def _dequantized(held: Quantized) -> Array:
+    return dequantize(held)
 
 
 def _pack_axis(spec: Spec) -> int:

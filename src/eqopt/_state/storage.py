@@ -27,6 +27,9 @@ class Storage:
         shard_over: The name of a mesh axis to split the state over, even where the
             parameters are replicated (ZeRO-1).
         exact: A selector for parameters whose state `state_dtype` does not compress.
+        fuse: On a CPU, make elementwise updates in one pass over memory, with eqopt's
+            compiled kernel. Results can differ from XLA's by rounding. `summary()` says
+            which parameters are fused.
     """
 
     state_dtype: Literal["float32", "bfloat16", "int8"] | None = None
@@ -36,6 +39,7 @@ class Storage:
     _: dataclasses.KW_ONLY
     shard_over: str | None = None
     exact: Selector = None
+    fuse: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.state_dtype, str | None):
@@ -47,6 +51,7 @@ class Storage:
         self._require("state_dtype", None, "bfloat16", "int8")
         self._require("rounding", "compensated", "stochastic", "nearest")
         self._require("pack", False, True)
+        self._require("fuse", False, True)
 
     def _require(self, field: str, *choices: Any) -> None:
         if (value := getattr(self, field)) not in choices:
