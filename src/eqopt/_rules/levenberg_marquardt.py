@@ -96,7 +96,7 @@ class LevenbergMarquardt(AbstractTreeRule[LevenbergMarquardtState]):
         if not r.size * x.size:
             return params, self.evolve(_value=r @ r), True
         r, jacobian = _without_derivative(r), matrix_of(linear, x)
-        sizes = jnp.maximum(as_vector(ctx.slot(self, "column_norm")), norm(jacobian, [0])[0])
+        sizes = jnp.maximum(as_vector(ctx.slot(self, "column_norm")), norm(jacobian.T, [1])[:, 0])
         box = bounds.as_vectors(ctx.bounds, params) if ctx.bounds else None
         model = _linear_model(x, r, jacobian, sizes, box)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._math import Scalar, divide, while_loop
+from .svd import svd
 from .vector import Matrix, Vector
 
 _TOO_LONG = 1.1  # a step may exceed the radius by this factor
@@ -27,17 +28,17 @@ class Inverse(NamedTuple):
 
     @classmethod
     def of(cls, jacobian: Matrix) -> Self:
-        left, values, right = jnp.linalg.svd(jacobian, full_matrices=False)
-        is_noise = values <= 4 * jnp.finfo(values.dtype).eps * values[0]
+        left, values, right = svd(jacobian)
+        is_noise = values <= 4 * jnp.finfo(values.dtype).eps * jnp.max(values)
         return cls(left, jnp.where(is_noise, 0, values), right, jnp.zeros_like(values[0]))
 
     def times(self, residuals: Vector) -> Vector:
         gains = divide(self.values, self.values**2 + self.damping)
-        return (gains * (residuals @ self.left)) @ self.right
+        return (gains * (self.left @ residuals)) @ self.right
 
     def within(self, radius: Scalar, residuals: Vector) -> Self:
         """With the damping that shortens `times(residuals)` to `radius`, by Moré's iteration."""
-        pull = self.values * (residuals @ self.left) / radius
+        pull = self.values * (self.left @ residuals) / radius
 
         def step(damping: Scalar) -> Vector:
             return divide(pull, self.values**2 + damping)
