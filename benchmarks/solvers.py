@@ -126,7 +126,7 @@ def error(p: dict[str, Array]) -> Array:
 def accuracy(quick: bool) -> None:
     loss = eqopt.LeastSquares(poisson)
     for name, opt in SOLVERS.items():
-        steps = 5 if quick else 300 if isinstance(opt, eqopt.LevenbergMarquardt) else 5000
+        steps = 5 if quick else 300 if isinstance(opt, eqopt.LevenbergMarquardt) else 3000
         solve = jax.jit(lambda p, opt=opt, n=steps: eqopt.minimize(opt, loss, p, max_steps=n))
         errors = [float(error(solve(network(seed)).params)) for seed in range(3)]
         seeds = ", ".join(f"{x:.1e}" for x in errors)

@@ -33,8 +33,9 @@ class LevenbergMarquardt(AbstractTreeRule[LevenbergMarquardtState]):
 
     The damping $\lambda$ keeps $|D v|$ within a radius, which follows how well the linear
     model foresees the loss. $D$ is 1, except for parameters to which the residuals are far
-    less sensitive than to the others. A trial that falls short is corrected once more, from
-    its own residuals. A step retries until a trial is accepted.
+    less sensitive than to the others. An undamped $v$ takes its length from the loss's true
+    curvature, and a trial that falls short is corrected once more, from its own residuals. A
+    step retries until a trial is accepted.
 
     It steps through `descend` only, and uses forward-mode derivatives only. The residuals and
     their number may change between steps. It refuses a Jacobian of over $10^8$ entries. Within
@@ -175,8 +176,17 @@ def _tried(
     x, box, scale, unit, r, jacobian = model[:6]
     room = box and ((box[0] - x) * scale, (box[1] - x) * scale)
     v, inverse, free = bounded_step(jacobian, model.inverse, r, last.radius, room)
-    change = jacobian @ v
-    foreseen, length = -change @ (2 * r + change), norm(v)[0]
+
+    def slope(x: Vector) -> Vector:
+        return jax.jvp(residuals, (x,), (v / scale,))[1]
+
+    change, r_vv = jacobian @ v, jax.jvp(slope, (x,), (v / scale,))[1] / unit
+    # Residuals that remain add curvature, which Gauss-Newton's length of step leaves out.
+    stretch = 1 / (1 + (r + change) @ r_vv / (change @ change))
+    is_newton = (inverse.damping == 0) & jnp.all(free | (v == 0))
+    stretch = jnp.where(is_newton & (stretch > 0.5) & (stretch < 2), stretch, 1)
+    v, r_vv = stretch * v, stretch**2 * r_vv
+    foreseen, length = -stretch * change @ (2 * r + change), norm(v)[0]
 
     def bend(second_order: Vector) -> Vector:
         step = -inverse.times(second_order)
@@ -190,10 +200,7 @@ def _tried(
         new = residuals(point) / unit
         return point, new, jnp.nan_to_num((r - new) @ (r + new), nan=-jnp.inf)
 
-    def slope(x: Vector) -> Vector:
-        return jax.jvp(residuals, (x,), (v / scale,))[1]
-
-    a = bend(jax.jvp(slope, (x,), (v / scale,))[1] / unit)
+    a = bend(r_vv)
     # Where rounding hides the change of the loss, go on while the model is still converging.
     is_blind = abs(foreseen) <= model.noise
     is_gentle = 2 * norm(a)[0] <= rule.max_acceleration.astype(x.dtype) * length

@@ -22,7 +22,9 @@ def svd(matrix: Matrix) -> tuple[Float[Array, "k m"], Vector, Float[Array, "k n"
         left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
         return left.T, values, right
     basis, triangle = _gram_schmidt(matrix.T)
-    scaled, right = jnp.split(_rotated(jnp.hstack([triangle, jnp.eye(n, dtype=matrix.dtype)])), 2, 1)
+    scaled, right = jnp.split(
+        _rotated(jnp.hstack([triangle, jnp.eye(n, dtype=matrix.dtype)])), 2, 1
+    )
     values = jnp.linalg.norm(scaled, axis=1)
     return divide(scaled, values[:, None]) @ basis, values, right
 

@@ -104,7 +104,9 @@ class Problem(eqx.Module):
             unseen = jnp.minimum(divide(abs(point.value).astype(abs(x).dtype), abs(grad)), 1)
             return x - (4 * jnp.finfo(x.dtype).eps * (abs(x) + unseen)).astype(x.dtype) * sign(grad)
 
-        return self.constrained(jax.tree.map(nudged, jax.tree.map(widened, point.params), point.grads))
+        return self.constrained(
+            jax.tree.map(nudged, jax.tree.map(widened, point.params), point.grads)
+        )
 
     def unbalanced(self, point: Point) -> Named:
         """The part of the gradient that no constraint holds back, which is zero at a minimum."""
