@@ -14,7 +14,7 @@ from benchmarks import nist
 from .support import assert_close, assert_same_bits, default_promotion, mlp
 from .test_line_search import bowl, descent, uneven
 
-pytestmark = pytest.mark.usefixtures("optimized")
+slow, optimized = pytest.mark.slow, pytest.mark.usefixtures("optimized")
 
 
 def rosenbrock(x):
@@ -45,7 +45,9 @@ def dense_direction(pairs, grad):
     return -inverse_hessian @ grad
 
 
-@pytest.mark.parametrize(("memory_size", "curv_rtol"), [(1, 0.9), (10, 0.1)])
+@pytest.mark.parametrize(
+    ("memory_size", "curv_rtol"), [pytest.param(1, 0.9, marks=slow), (10, 0.1)]
+)
 def test_takes_strong_wolfe_steps_along_the_bfgs_direction(memory_size, curv_rtol, x64):
     x = jnp.tile(jnp.array([-1.2, 1.0]), 15)
     template = eqopt.LBFGS(memory_size=memory_size, curv_rtol=curv_rtol)
@@ -65,6 +67,7 @@ def test_takes_strong_wolfe_steps_along_the_bfgs_direction(memory_size, curv_rto
     assert metrics["search_trials"].max() > 1
 
 
+@optimized
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e25])
 def test_needs_no_rate_and_then_stays_put(scale):
     loss = jax.tree_util.Partial(scaled_rosenbrock, jnp.float32(scale))
@@ -73,6 +76,7 @@ def test_needs_no_rate_and_then_stays_put(scale):
     assert_same_bits(path[-1], path[100])
 
 
+@optimized
 def test_converges_further_than_the_value_can_tell():
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(40, 8)).astype("f4"), rng.normal(size=40).astype("f4")
@@ -90,6 +94,7 @@ def test_steps_back_from_where_the_loss_is_undefined():
     assert_close(x, np.full(3, 1e-3), 1e-8)
 
 
+@slow
 def test_trains_an_unfiltered_mlp():
     def fit(model, x):
         return jnp.mean((jax.vmap(model)(x) - jnp.sin(x[:, :2])) ** 2)
@@ -106,6 +111,8 @@ def test_trains_an_unfiltered_mlp():
     assert opt.count == 60
 
 
+@slow
+@optimized
 def test_mixed_widths(x64):
     dtypes = "bfloat16", "float16", "float32", "float64"
 
@@ -117,6 +124,7 @@ def test_mixed_widths(x64):
     assert_close([x[-1] for x in path], [np.full(3, 0.25)] * 4, 2e-3)
 
 
+@slow
 def test_complex_numbers_are_pairs_of_real_ones(lenient, x64):
     def loss(z):
         return rosenbrock(jnp.concatenate([z.real, z.imag]))
@@ -136,6 +144,7 @@ def test_a_pair_comes_from_one_loss():
     assert_close(x, np.full(3, 3.0), 1e-5)
 
 
+@slow
 def test_carry_ignores_a_pair_that_lost_its_curvature():
     def saddle(p):
         return 10 * p["a"] ** 2 - p["b"] ** 2
@@ -162,6 +171,7 @@ def test_bad_settings(bad):
         eqopt.LBFGS(**bad)
 
 
+@slow
 @pytest.mark.skipif("EQOPT_NIST" not in os.environ, reason="EQOPT_NIST names no data folder")
 def test_solves_most_of_nist(x64):
     problems = [nist.read_problem(Path(os.environ["EQOPT_NIST"]), name) for name in nist.MODELS]

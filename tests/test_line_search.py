@@ -133,6 +133,7 @@ def test_momentum_turns_round_and_the_loss_never_rises():
     assert bowl(path[-1]) < 1e-4
 
 
+@pytest.mark.slow
 @each_search
 def test_recovers_after_many_failures(template):
     @jax.jit
@@ -260,6 +261,7 @@ def test_eager_steps_compile_nothing_new(template, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @each_search
 def test_vmap_equals_each_run(template):
     def run(x):
@@ -272,6 +274,7 @@ def test_vmap_equals_each_run(template):
     assert len(set(expected[1]["search_trials"])) == 3
 
 
+@pytest.mark.slow
 @each_search
 def test_explicitly_sharded_parameters(template):
     def loss(x):
@@ -285,6 +288,7 @@ def test_explicitly_sharded_parameters(template):
     assert loss(np.asarray(new)) < loss(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -333,6 +337,7 @@ def test_the_stored_pair_replaces_an_evaluation(template, compiled, x64):
     assert (loss.calls, loss.runs) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "rounding"),
     [(SEARCHES["Backtracking"], "stochastic"), (SEARCHES["LBFGS"], "compensated")],
@@ -372,6 +377,7 @@ def test_the_stored_gradient_is_unscaled():
     assert_close(pair, jax.value_and_grad(uneven)(x), 1e-6)
 
 
+@pytest.mark.slow
 @each_search
 @pytest.mark.filterwarnings("ignore:carry drops")
 def test_carry_keeps_the_pair_for_the_same_parameters_only(template):

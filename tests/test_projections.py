@@ -10,8 +10,6 @@ from eqopt.projections import Box, L1Ball, L2Ball, NonNegative, Simplex
 
 from .support import assert_close, assert_same_bits, default_promotion, random_problem, trajectory
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 ORACLES = {
     "box": (
         Box(-0.3, 0.5),
@@ -35,9 +33,14 @@ def test_follows_optax(projection, oracle, x64):
     assert_close(trajectory(Projected(SGD(0.1), projection), params, grads)[0], expected, 1e-10)
 
 
+@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(
     ("dtype", "rounding"),
-    [(jnp.bfloat16, "compensated"), (jnp.bfloat16, "stochastic"), (jnp.float16, "nearest")],
+    [
+        (jnp.bfloat16, "compensated"),
+        pytest.param(jnp.bfloat16, "stochastic", marks=pytest.mark.slow),
+        pytest.param(jnp.float16, "nearest", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize(
     ("projection", "holds"),
@@ -58,7 +61,7 @@ def test_bounds_hold_exactly_in_half_precision_under_other_wrappers(
         assert np.all(holds(np.asarray(x, np.float64)))
 
 
-def test_bounds_round_inward_by_no_more_than_they_must():
+def test_bounds_round_inward_by_no_more_than_they_must(optimized):
     p = jnp.array([-1, 1], jnp.bfloat16)
     new, _ = Projected(SGD(0), Box(-0.1, 0.1)).init(p).step(p, p)
     assert new.tolist() == [-204 / 2048, 204 / 2048]  # 0.1 is 204.8 / 2048
@@ -95,7 +98,7 @@ def test_bad_input():
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_bounds_hold_exactly_in_float32(wide):
+def test_bounds_hold_exactly_in_float32(wide, optimized):
     with jax.enable_x64(wide):
         p = jnp.array([-1, 1], jnp.float32)
         new, _ = Projected(SGD(0), Box(-0.1, 0.1)).init(p).step(p, p)

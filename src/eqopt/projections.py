@@ -49,11 +49,16 @@ def _as_bound(bound: ArrayLike) -> Any:
 def _narrowed(bound: Any, dtype: Any, side: int) -> Array:
     """`bound` in `dtype`, but never further out: in float32, 0.1 is above 0.1."""
     xp: Any = jnp if isinstance(bound, jax.Array) else np
+    if xp is jnp and is_half(dtype):  # by arithmetic, since XLA may drop a pair of casts
+        inward = jnp.floor if side > 0 else jnp.ceil
+        return round_with(inward, _narrowed(bound, jnp.float32, side), dtype).astype(dtype)
     held = bound.astype(dtype)
     if bound.dtype.itemsize <= held.dtype.itemsize:
         return held
     fixed = held if xp is np else lax.stop_gradient(held)
     inner = xp.nextafter(fixed, xp.full_like(fixed, -side * math.inf))
+    if xp is jnp:  # with the bound's derivative
+        inner += jnp.where(jnp.isfinite(fixed), held - fixed, 0)
     return xp.where(side * held.astype(bound.dtype) > side * bound, inner, held)
 
 
