@@ -2,8 +2,9 @@
 
     python -m benchmarks.mesh
 
-FLOPs are by XLA's cost analysis of one step, which counts the busiest device and leaves
-out LAPACK's factorisations. A figure is N times the share, so 1 is a perfect division.
+FLOPs are by XLA's cost analysis of one step, which counts the busiest device, takes a
+loop's body once, and leaves out LAPACK's factorisations. A figure is N times the share, so
+1 is a perfect division.
 """
 
 import itertools

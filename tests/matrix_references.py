@@ -30,6 +30,19 @@ def normuon(w, grads, rate, decay):
         yield w
 
 
+def authors_normuon(w, grads, rate, decay):
+    """What Li et al.'s code does: a plain Nesterov step, and the norm of Muon's update."""
+    m = v = 0
+    for g in grads:
+        m = 0.95 * m + 0.05 * g
+        o = orthogonalised(0.95 * m + 0.05 * g)
+        v = 0.95 * v + 0.05 * np.mean(o**2, axis=1, keepdims=True)
+        n = o / (np.sqrt(v) + 1e-10)
+        length = np.linalg.norm(o) * max(1, w.shape[0] / w.shape[1]) ** 0.5
+        w = w - rate * (length * n / np.linalg.norm(n) + decay * w)
+        yield w
+
+
 def soap(w, grads, rate, decay, rotated=(True, True), shampoo_beta=0.95):
     """Algorithms 3 and 4 of Vyas et al., with eigenvectors kept in descending order."""
     m, v = np.zeros_like(w), np.zeros(w.shape)

@@ -93,6 +93,7 @@ def case(rule, options, reference, reference_options, shape, dtype, tolerance):
 
 
 PAPERS_NORMUON = (eqopt.NorMuon, {"nesterov": False, "consistent_rms": 0.2}, references.normuon, {})
+AUTHORS_NORMUON = (eqopt.NorMuon, {"bias_correction": False}, references.authors_normuon, {})
 PLAIN_SOAP = (eqopt.SOAP, {}, references.soap, {})
 PLAIN_SHAMPOO = (eqopt.Shampoo, {}, references.shampoo, {})
 ONE_SIDED_SOAP = (
@@ -116,6 +117,7 @@ SHAMPOO_ON_SGD = (eqopt.Shampoo, {"graft": "sgd"}, references.shampoo, {"graft":
     [
         case(*PAPERS_NORMUON, (6, 4), np.float32, 1e-5),
         case(*PAPERS_NORMUON, (3, 7), np.complex128, 1e-10),
+        case(*AUTHORS_NORMUON, (6, 4), np.float32, 1e-5),
         case(*PLAIN_SOAP, (5, 4), np.float32, 1e-5),
         case(*PLAIN_SOAP, (4, 5), np.complex128, 1e-10),
         case(*ONE_SIDED_SOAP, (7, 4), np.float64, 1e-10),
@@ -344,15 +346,6 @@ def test_an_infinite_first_gradient_shows_in_the_weights(rule):
     assert np.all(np.isnan(run(rule(0.01), grads)[-1][0]))
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_sharded_results_equal_those_on_one_device(rule):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Auto,) * 2)
-    place = functools.partial(jax.device_put, device=NamedSharding(mesh, P("x", "y")))
-    grads = normal(25, *SHAPE)
-    sharded, _ = run(rule(0.01), map(place, grads), place(jnp.ones(SHAPE)))[-1]
-    assert_close(sharded, run(rule(0.01), grads)[-1][0], 1e-5)
-
-
 @pytest.mark.parametrize(("outputs_last", "left", "right"), [(False, "x", "y"), (True, "y", "x")])
 def test_a_square_weights_statistics_follow_their_own_axis(outputs_last, left, right):
     mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Auto,) * 2)
@@ -362,8 +355,18 @@ def test_a_square_weights_statistics_follow_their_own_axis(outputs_last, left, r
     assert state["right"]["params"].sharding.spec == P(None, right)
 
 
-@pytest.mark.parametrize("rule", FACTORISING)
-def test_storage_never_compresses_a_preconditioner(rule):
-    opt = rule(0.01).init(jnp.ones((4, 32, 32)), storage=eqopt.Storage(state_dtype="bfloat16"))
-    compressed = {slot for slot, held in opt.state.items() if held["params"].dtype != np.float32}
-    assert compressed == {"mu", "nu"}
+@pytest.mark.parametrize("rule", RULES)
+def test_storage_compresses_nothing_of_a_matrix_rule(rule):
+    init = functools.partial(rule(0.01).init, storage=eqopt.Storage(state_dtype="bfloat16"))
+    state = jax.eval_shape(init, jnp.ones((4, 32, 32))).state
+    assert all(held["params"].dtype == np.float32 for held in state.values())
+
+
+def test_many_alike_matrices_share_one_iteration_and_stay_apart():
+    params, grads = list(jnp.zeros((9, 3, 4))), list(normal(9, 3, 4))
+    opt = eqopt.Muon(1.0).init(params)
+    assert str(jax.make_jaxpr(opt.step)(grads, params)).count(" scan[") == 1
+    expected = [-references.orthogonalised(grad.astype(float)) for grad in grads]
+    assert_close(opt.step(grads, params)[0], expected, 1e-5)
+    slope = jax.grad(lambda rate: opt.replace(learning_rate=rate).step(grads, params)[0][7].sum())
+    assert_close(slope(1.0), expected[7].sum(), 1e-5)

@@ -48,7 +48,7 @@ def test_norms_whose_squares_are_out_of_range(unit, padded):
 def test_working_precision(lenient):
     params = {"half": jnp.ones(4, jnp.float16), "complex": jnp.array([3 + 4j]), "frozen": 1.0}
     opt = Monitor(eqopt.LossScale(SGD(2.0**-14), init_scale=8)).init(params, frozen="frozen")
-    _, opt = opt.step(jax.tree.map(lambda x: 8 * x, params), params)
+    _, opt = opt.step(jax.tree.map(lambda x: 8 * jnp.conj(x), params), params)
     assert readings(opt, "half") == [2, 0, 2**-13, 2 - 2**-13]
     assert readings(opt, "complex") == [5, 0, 5 * 2**-14, 5 - 5 * 2**-14]
     assert not any("frozen" in key for key in opt.metrics())

@@ -49,6 +49,31 @@ CASES = [
         np.finfo(np.float32).max,
     ),
     (
+        ExponentialDecay(0.1, 30, 0.5, end_value=0.02),
+        lambda: optax.exponential_decay(0.1, 30, 0.5, end_value=0.02),
+        0.02,
+    ),
+    (
+        ExponentialDecay(0.1, 30, 2, end_value=0.5),
+        lambda: optax.exponential_decay(0.1, 30, 2.0, end_value=0.5),
+        0.5,
+    ),
+    (
+        CosineDecay(0.5, 70, 0.1, exponent=0.7),
+        lambda: optax.cosine_decay_schedule(0.5, 70, alpha=0.2, exponent=0.7),
+        0.1,
+    ),
+    (
+        WarmupCosine(1, 10, 90, 0.1, exponent=2),
+        lambda: optax.warmup_cosine_decay_schedule(0, 1, 10, 90, 0.1, exponent=2),
+        0.1,
+    ),
+    (
+        CosineRestarts(1, 50, exponent=2),
+        lambda: lambda t: optax.cosine_decay_schedule(1, 50, exponent=2)(t % 50),
+        (1 + math.cos(math.pi * (LAST % 50) / 50)) ** 2 / 4,
+    ),
+    (
         InverseTimeDecay(0.1, 30, 2),
         lambda: examples.inverse_time_decay(0.1, 30, 2),
         0.1 / (1 + 2 * LAST / 30),

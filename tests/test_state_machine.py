@@ -1,6 +1,6 @@
 """Random stacks through random events, beside a model in plain NumPy.
 
-EQOPT_RUNS=300 makes a long search of it, and --hypothesis-seed another one.
+EQOPT_RUNS=400 makes a long search of it.
 """
 
 import os
@@ -25,6 +25,7 @@ from hypothesis.stateful import (
 import eqopt
 
 SHAPES = {"a": (2,), "b": (2,), "c": (2, 3)}
+SWAP = {"a": "b", "b": "a"}
 FACTORS = np.array([0.5, 2.0])
 DEFAULTS = {"learning_rate": 0.1, "every_k": 2, "max_norm": 2.0, "sync_period": 3}
 
@@ -284,6 +285,20 @@ class Training(RuleBasedStateMachine):
         assert heard or not lost, f"{lost} went in silence"
         assert not (heard and is_unchanged), heard[0].message
         self.agrees()
+        self.apply(draw(seed))
+
+    @rule(seed=seeds)
+    def restart(self, seed):
+        self.opt = self.fresh(eqopt.Storage(), eqopt.Carry(self.opt, restart=True))
+        self.model.count, self.model.hyper = 0, dict(DEFAULTS)
+        self.apply(draw(seed))
+
+    @precondition(lambda self: self.model.rules != "groups" and not self.frozen)
+    @rule(storage=storages, seed=seeds)
+    def swap_names(self, storage, seed):
+        self.opt = self.fresh(storage, eqopt.Carry(self.opt, rename=SWAP))
+        self.model.slots = {(x, SWAP.get(n, n)): y for (x, n), y in self.model.slots.items()}
+        self.model.hyper = dict(DEFAULTS)
         self.apply(draw(seed))
 
     @rule(storage=storages, through_file=st.booleans(), seed=seeds)

@@ -1,23 +1,25 @@
 """Storage changes how state is held, never what is computed."""
 
+import functools
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import eqopt
 from eqopt import Storage
-from eqopt._math.quantize import dequantize, quantize
+from eqopt._math.quantize import dequantize, from_format_1, quantize
 
 from .support import assert_close, assert_same_bits, gradient_like, mlp, random_problem, trajectory
-
-pytestmark = pytest.mark.usefixtures("optimized")
 
 COMPRESSED = ["bfloat16", "int8"]
 
 
 def size(tree):
-    return sum(x.nbytes for x in jax.tree.leaves(tree))
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @pytest.mark.parametrize("options", [{"state_dtype": "int4"}, {"rounding": "up"}, {"pack": "yes"}])
@@ -60,14 +62,15 @@ def test_packed_buffers_do_not_grow_with_depth():
     assert len(jax.tree.leaves(shallow.state)) == len(jax.tree.leaves(deep.state)) == 10
 
 
-@pytest.mark.parametrize("shape", [(1024, 64), (300, 77), (64, 32, 3, 3), (4099,)])
-@pytest.mark.parametrize(("state_dtype", "limit"), [("bfloat16", 4), ("int8", 2.1)])
-def test_bytes_per_parameter(shape, state_dtype, limit):
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((64, 1024), 128), ((300, 77), 77), ((64, 32, 3, 3), 144), ((2048, 2), 128), ((4099,), 4099)],
+)
+def test_bytes_per_parameter(shape, block):
     params = jnp.ones(shape)
-    assert (
-        size(eqopt.AdamW(0.1).init(params, storage=Storage(state_dtype)).state)
-        <= limit * params.size
-    )
+    for state_dtype, each in (("bfloat16", 2), ("int8", 1 + 4 / block)):
+        init = functools.partial(eqopt.AdamW(0.1).init, storage=Storage(state_dtype))
+        assert size(jax.eval_shape(init, params).state) == round(2 * each * params.size)
 
 
 def test_bytes_for_bfloat16_training():
@@ -92,6 +95,7 @@ def test_small_leaves_and_copies_of_weights_stay_exact(state_dtype):
 
 
 @pytest.mark.parametrize("state_dtype", COMPRESSED)
+@pytest.mark.usefixtures("optimized")
 def test_a_slow_moment_rises_and_decays(state_dtype):
     # One entry per row holds the block's scale still, so the others must move by rounding.
     grad = jnp.full((64, 128), 0.5).at[:, 0].set(1.0)
@@ -141,6 +145,7 @@ def test_a_nan_is_not_hidden_by_compression(state_dtype):
 
 
 @pytest.mark.parametrize("state_dtype", COMPRESSED)
+@pytest.mark.usefixtures("optimized")
 def test_a_step_makes_no_float32_copy_of_the_state(state_dtype):
     params = [jnp.ones((256, 256)) for _ in range(16)]
     opt = eqopt.AdamW(1e-3).init(params, storage=Storage(state_dtype))
@@ -152,3 +157,27 @@ def test_a_step_makes_no_float32_copy_of_the_state(state_dtype):
 def test_a_block_whose_negative_entries_are_tiny_round_trips():
     held = quantize(jnp.linspace(0, 1, 128).at[0].set(-1e-9), jnp.uint32(1))
     assert_same_bits(quantize(dequantize(held), None), held)
+
+
+def test_int8_is_unbiased_and_round_trips_over_any_range():
+    rng = np.random.default_rng(0)
+    widths = np.array([0, 0.1, 1, 3, 10, 37] * 2)[:, None]
+    x = 10 ** (widths * rng.uniform(-1, 1, (12, 128))) * rng.uniform(1, 2, (12, 1))
+    x[6:] *= rng.choice([-1, 0, 1], (6, 128))
+    x = x.astype(np.float32)
+    held = quantize(np.tile(x, (400, 1)), jnp.uint32(1))
+    assert_same_bits(quantize(dequantize(held), None), held)
+    ratio = np.asarray(dequantize(held)).reshape(400, 12, 128) / np.where(x == 0, 1, x)
+    assert np.array_equal(np.sign(ratio[0]), x != 0)
+    # A draw is one of two neighbours, so its spread is at most half their distance.
+    error = abs(ratio.mean(0, dtype=float) - (x != 0))
+    assert np.all(error <= 5 * np.maximum(np.ptp(ratio, axis=0), 2**-7) / 2 / 400**0.5)
+
+
+def test_int8_slots_of_format_1_decode_to_the_moments_of_their_run():
+    path = Path(__file__).with_name("checkpoints") / "v1-released" / "state-int8.safetensors"
+    saved = safetensors.numpy.load_file(path)
+    grad = -np.sin(saved["params.w"])  # which three small steps hardly changed
+    for slot, expected in (("mu", (1 - 0.9**3) * grad), ("nu", (1 - 0.999**3) * grad**2)):
+        found = from_format_1(saved[f"opt/{slot}/w"], saved[f"scales:opt/{slot}/w"])
+        np.testing.assert_allclose(found, expected, rtol=0.05)

@@ -29,26 +29,29 @@ def assert_follows(opt, make_theirs, shape, dtype, tolerance, rate_at=None):
 
 @pytest.mark.parametrize("shape", [(12, 5), (5, 12)])
 @pytest.mark.parametrize(("rms", "scaling"), [(None, "original"), (0.2, "match_rms_adamw")])
-def test_muon_follows_pytorch(shape, rms, scaling):
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_muon_follows_pytorch(shape, rms, scaling, nesterov):
     """PyTorch iterates in bfloat16, and does not debias the two terms of a Nesterov step."""
-    options = {"nesterov": False, "weight_decay": 0.1}
+    options = {"nesterov": nesterov, "weight_decay": 0.1}
     theirs = functools.partial(torch.optim.Muon, lr=0.02, adjust_lr_fn=scaling, **options)
-    assert_follows(eqopt.Muon(0.02, consistent_rms=rms, **options), theirs, shape, np.float32, 1e-2)
+    opt = eqopt.Muon(0.02, consistent_rms=rms, bias_correction=not nesterov, **options)
+    assert_follows(opt, theirs, shape, np.float32, 1e-2)
 
 
 @pytest.mark.parametrize("shape", [(12, 5), (5, 12)])
 @pytest.mark.parametrize(("rms", "scaling"), [(None, "preserve_norm"), (0.2, "match_rms")])
-def test_normuon_follows_pytorch_optimizer(shape, rms, scaling, x64, monkeypatch):
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_normuon_follows_pytorch_optimizer(shape, rms, scaling, nesterov, x64, monkeypatch):
     """Its iteration is switched from bfloat16 to float64, and each eps is removed."""
     exact = functools.partial(normuon.zero_power_via_newton_schulz_5, dtype=torch.float64, eps=0)
     monkeypatch.setattr(normuon, "zero_power_via_newton_schulz_5", exact)
-    options = {"nesterov": False, "weight_decay": 0.1, "eps": 0.0}
+    options = {"nesterov": nesterov, "weight_decay": 0.1, "eps": 0.0}
 
     def theirs(params):
         groups = [{"params": params, "use_muon": True}]
         return normuon.NorMuon(groups, 0.02, update_scale=scaling, foreach=False, **options)
 
-    opt = eqopt.NorMuon(0.02, consistent_rms=rms, **options)
+    opt = eqopt.NorMuon(0.02, consistent_rms=rms, bias_correction=not nesterov, **options)
     assert_follows(opt, theirs, shape, np.float64, 1e-10)
 
 

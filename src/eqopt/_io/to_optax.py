@@ -18,23 +18,21 @@ from .._engine import (
 )
 from .._engine.driver import needs_objective
 from .._engine.stack import having
-from .._math import cast, is_complex, is_inexact, some
-from .._math.types import checked
+from .._math import cast, is_complex, is_inexact, show, some
 from .._model.paths import Flat
 from .._state.storage import DEFAULT_STORAGE
 from ..utils import extract_fns_kwargs
 from .templates import following, remembering
 
 
-@checked
 def to_optax(
     opt: AbstractOptimizer,
     *,
     trainable: Selector = None,
     frozen: Selector = None,
     storage: Storage = DEFAULT_STORAGE,
-    axes: Mapping[Any, str] | Sequence[Sequence[Any]] | None = None,
-    roles: Mapping[Any, Role] | Sequence[Sequence[Any]] | None = None,
+    axes: Mapping[Any, str] | Sequence[tuple[Selector, str]] | None = None,
+    roles: Mapping[Any, Role] | Sequence[tuple[Selector, Role]] | None = None,
     conjugated: bool | None = None,
 ) -> Any:
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
@@ -66,6 +64,10 @@ def to_optax(
     """
     import optax
 
+    if not isinstance(opt, AbstractOptimizer):
+        raise TypeError(f"to_optax takes an eqopt optimizer, not {show(opt)}.")
+    if conjugated not in (True, False, None):
+        raise TypeError(f"conjugated must be True or False, not {show(conjugated)}.")
     if vars(opt)["_layout"] is not None:
         raise TypeError(
             "to_optax takes an optimizer before init, since the client calls init itself."

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._engine import AbstractWrapper, Context, Inner, Selector, as_pairs, selector
-from .._math import Flag, Named, Tensor, is_real, is_traced, is_whole, show, widened
+from .._math import Flag, Named, is_real, is_traced, is_whole, show, widened
+from .._math.control import held_if
 
 Factor: TypeAlias = Float[Array, "..."] | Float[np.ndarray, "..."]
 
@@ -69,7 +70,9 @@ class ScaleRates(AbstractWrapper[Inner]):
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         rates = self._rates(params)
         moved, inner, applied = ctx.run(self.inner, grads, params, rates=rates)
-        moved |= {name: _held(x == 0, params[name], moved[name]) for name, x in rates.items()}
+        # The engine holds a rule's result at a rate of 0, without keeping the old weights alive.
+        if self.within("moves_weights", "searches"):
+            moved |= {name: held_if(x == 0, params[name], moved[name]) for name, x in rates.items()}
         return moved, self.evolve(inner=inner), applied
 
     def __repr__(self) -> str:
@@ -106,14 +109,3 @@ def _as_factor(value: Any, chosen: Selector) -> Factor:
     if not is_traced(factor) and not np.all(np.isfinite(factor) & np.greater_equal(factor, 0)):
         raise ValueError(f"{label} must be finite and at least 0, but is {show(value)}.")
     return factor
-
-
-@jax.custom_jvp
-def _held(is_held: Array, old: Tensor, new: Tensor) -> Tensor:
-    return jnp.where(is_held, old, new)
-
-
-@_held.defjvp
-def _as_if_moved(primals: tuple, tangents: tuple) -> tuple[Tensor, Tensor]:
-    # Or a factor that is being learnt could never leave 0.
-    return _held(*primals), tangents[2]
