@@ -17,9 +17,28 @@ from eqopt import Storage
 from eqopt._engine import checks as engine_checks
 from eqopt._engine import formula
 
+from . import transformer
 from .timing import Comparison, Timer, interleave, looping
 
 ROUNDS = 41
+LARGE = [(1024, 2048)] * 12
+UNFUSED = Storage(fuse=False)
+
+
+class ThreeSlots(eqopt.AbstractRule):
+    """A rule that eqopt has never seen: two momenta, over a running mean of the magnitude."""
+
+    learning_rate: eqopt.Hyper = eqopt.hyper(at_least=0)
+
+    def init_leaf(self, param, leaf):
+        return {slot: jnp.zeros_like(param) for slot in ("fast", "slow", "size")}
+
+    def step_leaf(self, grad, param, state, leaf):
+        fast = 0.9 * state["fast"] + 0.1 * grad
+        slow = 0.999 * state["slow"] + 0.001 * grad
+        size = 0.99 * state["size"] + 0.01 * jnp.abs(grad)
+        moved = param - self.learning_rate * (fast + 2 * slow) / (size + 1e-8)
+        return moved, {"fast": fast, "slow": slow, "size": size}
 
 
 def deep_mlp():
@@ -48,8 +67,24 @@ def stepper(optimizer, params, storage=None):
     return update, optimizer.init(eqx.filter(params, eqx.is_array))
 
 
-def training_step(optimizer, storage=None, log=lambda state: None):
-    model, batch = deep_mlp(), arrays([(16, 64), (16, 10)])
+def deep_problem():
+    return deep_mlp(), arrays([(16, 64), (16, 10)]), loss_fn
+
+
+def wide_problem():
+    model = eqx.nn.MLP(1024, 1024, 1024, 11, key=jax.random.key(0))
+    return model, arrays([(16, 1024)] * 2), loss_fn
+
+
+def transformer_problem():
+    size = transformer.Size()
+    batch = np.random.default_rng(0).integers(65, size=(size.batch, size.context + 1))
+    model = transformer.Transformer(65, size, jax.random.key(0))
+    return model, jnp.asarray(batch), transformer.loss_fn
+
+
+def training_step(optimizer, storage=None, log=lambda state: None, problem=deep_problem):
+    model, batch, loss_fn = problem()
     update, state = stepper(optimizer, model, storage)
 
     @eqx.filter_jit(donate="all-except-first")
@@ -80,6 +115,20 @@ def first_call(build) -> Timer:
     return measure
 
 
+def from_nothing(optimizer, shapes, storage=None) -> Timer:
+    """`init` and the first update."""
+    params, grads = arrays(shapes), arrays(shapes, seed=1)
+
+    def measure():
+        jax.clear_caches()
+        start = time.perf_counter()
+        update, state = stepper(optimizer, params, storage)
+        jax.block_until_ready(jax.jit(update, donate_argnums=2)(grads, params, state))
+        return time.perf_counter() - start
+
+    return measure
+
+
 def compare(work, ours: Timer, peers: dict[str, Timer], rounds=ROUNDS) -> Iterator[Comparison]:
     times = interleave({"eqopt": ours} | peers, rounds)
     return (Comparison(work, peer, times["eqopt"], times[peer]) for peer in peers)
@@ -90,12 +139,24 @@ def whole_step():
         return looping(*training_step(*args, **kwargs), calls=40)
 
     adamw = {"optax.adamw": timer(optax.adamw(1e-3))}
-    yield from compare("Whole step, 100 leaves", timer(eqopt.AdamW(1e-3)), adamw)
+    peers = adamw | {"fuse=False": timer(eqopt.AdamW(1e-3), UNFUSED)}
+    yield from compare("Whole step, 100 leaves", timer(eqopt.AdamW(1e-3)), peers)
     peers = adamw | {
         "optax.flatten(adamw)": timer(optax.flatten(optax.adamw(1e-3))),
         "optax.sgd, no state": timer(optax.sgd(1e-3)),
+        "fuse=False": timer(eqopt.AdamW(1e-3), Storage(pack=True, fuse=False)),
     }
     yield from compare("Whole step, pack=True", timer(eqopt.AdamW(1e-3), Storage(pack=True)), peers)
+
+
+def larger_steps():
+    for work, problem in [("width 1024", wide_problem), ("transformer", transformer_problem)]:
+        ours, unfused, theirs = (
+            looping(*training_step(*x, problem=problem), calls=3)
+            for x in [(eqopt.AdamW(1e-3),), (eqopt.AdamW(1e-3), UNFUSED), (optax.adamw(1e-3),)]
+        )
+        peers = {"optax.adamw": theirs, "fuse=False": unfused}
+        yield from compare(f"Whole step, {work}", ours, peers)
 
 
 def recipe():
@@ -114,20 +175,31 @@ def recipe():
     yield from compare("Whole step, full recipe", looping(*ours, calls=40), peers)
 
 
+def large(optimizer, storage=None) -> Timer:
+    return looping(*update_alone(optimizer, LARGE, storage), calls=3)
+
+
 def large_update():
-    shapes = [(1024, 2048)] * 12
-
-    def timer(*args, **kwargs):
-        return looping(*update_alone(*args, shapes, **kwargs), calls=3)
-
-    adamw = {"optax.adamw": timer(optax.adamw(1e-3))}
-    peers = dict(adamw)
+    adamw = {"optax.adamw": large(optax.adamw(1e-3))}
+    peers = adamw | {"fuse=False": large(eqopt.AdamW(1e-3), UNFUSED)}
     if importlib.util.find_spec("torch"):
-        peers["torch AdamW, fused"] = fused_torch(shapes)
-    yield from compare("AdamW update, 25M values", timer(eqopt.AdamW(1e-3)), peers)
+        peers["torch AdamW, fused"] = fused_torch(LARGE)
+    yield from compare("AdamW update, 25M values", large(eqopt.AdamW(1e-3)), peers)
     for dtype in ("bfloat16", "int8"):
-        ours = timer(eqopt.AdamW(1e-3), storage=Storage(dtype))
-        yield from compare(f"AdamW update, {dtype} state", ours, adamw, rounds=7)
+        ours = large(eqopt.AdamW(1e-3), Storage(dtype))
+        peers = adamw | {"fuse=False": large(eqopt.AdamW(1e-3), Storage(dtype, fuse=False))}
+        yield from compare(f"AdamW update, {dtype} state", ours, peers, rounds=7)
+
+
+def large_rules():
+    ours = large(eqopt.SkipNonFinite(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.AdamW(1e-3))))
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    peers = {"the same in optax": large(optax.apply_if_finite(theirs, 10**9))}
+    yield from compare("AdamW update, clipped and guarded", ours, peers, rounds=15)
+    ours, peers = large(eqopt.Adan(1e-3)), {"optax.adan": large(optax.adan(1e-3))}
+    yield from compare("Adan update, 25M values", ours, peers, rounds=15)
+    ours, peers = large(ThreeSlots(1e-3)), {"fuse=False": large(ThreeSlots(1e-3), UNFUSED)}
+    yield from compare("A user's rule with three slots", ours, peers, rounds=15)
 
 
 def fused_torch(shapes) -> Timer:
@@ -189,6 +261,29 @@ def compilation():
         yield from compare(f"Compile update, {leaves:,} leaves", ours, peers, rounds)
 
 
+def starting():
+    shapes = [(32, 32), (32,)] * 500
+    ours = from_nothing(eqopt.AdamW(1e-3), shapes, Storage(pack=True))
+    peers = {
+        "optax.adamw": from_nothing(optax.adamw(1e-3), shapes),
+        "fuse=False": from_nothing(eqopt.AdamW(1e-3), shapes, Storage(pack=True, fuse=False)),
+    }
+    yield from compare("init and first step, 1,000 leaves, pack=True", ours, peers, rounds=2)
+    ours, theirs = (from_nothing(x(0.02), [(32, 32)] * 200) for x in (eqopt.Muon, optax.contrib.muon))
+    peers = {"optax.contrib.muon": theirs}
+    yield from compare("init and first step, Muon, 200 leaves", ours, peers, rounds=2)
+
+
+def guarded_compilation():
+    inner = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.AdamW(1e-3))
+    stack = eqopt.SkipNonFinite(eqopt.MultiSteps(inner, 4))
+    few, many = (
+        first_call(lambda n=n: update_alone(stack, [(32, 32), (32,)] * n)) for n in (50, 500)
+    )
+    peers = {"itself, 1,000 leaves": many}
+    yield from compare("Compile guarded stack, 100 leaves", few, peers, rounds=2)
+
+
 def huge_compilation():
     shapes = [(32, 32), (32,)] * 5000
     ours, theirs = (
@@ -224,12 +319,16 @@ CASES = {
     case.__name__: case
     for case in (
         whole_step,
+        larger_steps,
         recipe,
         large_update,
+        large_rules,
         accumulation,
         eager,
         muon,
         compilation,
+        starting,
+        guarded_compilation,
         checks,
         huge_compilation,
     )

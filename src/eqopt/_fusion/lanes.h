@@ -67,9 +67,9 @@ INLINE I greatest(I x, I y) { return x > y ? x : y; }
 INLINE F magnitude(F x) { return F(I(x) & INT32_MAX); }
 INLINE F with_sign_of(F x, F size) { return F((I(x) & INT32_MIN) | I(size)); }
 
-// These two keep a NaN.
-INLINE F maximum(F x, F y) { return (x > y) | (x != x) ? x : y; }
-INLINE F minimum(F x, F y) { return (x < y) | (x != x) ? x : y; }
+// These two keep a NaN, and take -0 to be less than 0.
+INLINE F maximum(F x, F y) { return F((I(x > y ? x : y) & I(y > x ? y : x)) | (x != x) | (y != y)); }
+INLINE F minimum(F x, F y) { return F(I(x < y ? x : y) | I(y < x ? y : x)); }
 
 INLINE F root(F x) {
 #if defined(__AVX512F__)

@@ -30,7 +30,7 @@ def load(instruction_set: str) -> Kernel:
     # Otherwise a mismatch would keep the back end from starting.
     device = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.eqopt_run_1), platform="cpu")
-    probe = functools.partial(jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.int32)))
+    probe = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.int32))
     jax.jit(probe, out_shardings=device).lower().compile()
     return Kernel(target, {name: opcode for opcode, name in enumerate(names)})
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._math import cast
+from .._math import cast, is_traced
 from .._math.control import landmark
 from .._math.numerics import LARGEST_SMALL
 from .._math.quantize import Quantized, dequantize, quantize
@@ -162,7 +162,11 @@ def _pack_axis(spec: Spec) -> int:
 
 def _stacked(rows: list[Any], axis: int) -> Any:
     stack = functools.partial(jnp.stack, axis=axis)
-    return jax.eval_shape(stack, rows) if isinstance(rows[0], jax.ShapeDtypeStruct) else stack(rows)
+    if isinstance(first := rows[0], jax.ShapeDtypeStruct):
+        return jax.eval_shape(stack, rows)
+    if is_traced(rows) or not isinstance(first.dtype, np.dtype) or getattr(first, "committed", 0):
+        return stack(rows)
+    return jax.device_put(np.stack(rows, axis))  # XLA is slow to compile a stack of many
 
 
 def _rows(x: Any, axis: int) -> Any:
