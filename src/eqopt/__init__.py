@@ -23,8 +23,9 @@ from ._engine import (
     selector,
     tracked,
 )
-from ._io.optax import FromOptax, to_optax
+from ._io.from_optax import FromOptax
 from ._io.optax_state import import_optax_state
+from ._io.to_optax import to_optax
 from ._io.torch_state import export_torch_state, import_torch_state
 from ._io.trees import load, save
 from ._rules.adafactor import Adafactor
