@@ -15,7 +15,8 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FOLDER = Path(__file__).parent / "src" / "eqopt" / "_fusion"
-FLAGS = "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=off -Wall -Wextra"
+FLAGS = "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -Wall -Wextra"
+FLAGS += " -fno-math-errno -ffp-contract=off"
 X86 = {"sse2": "", "avx2": "-mavx2", "avx512": "-mavx512f -mavx512bw -mavx512dq"}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": {"neon": ""}, "arm64": {"neon": ""}}
 
@@ -23,9 +24,11 @@ INSTRUCTION_SETS = {"x86_64": X86, "aarch64": {"neon": ""}, "arm64": {"neon": ""
 def build(folder: Path) -> list[Path]:
     def library(name: str, flags: str) -> Path:
         path = folder / f"kernel-{name}.so"
+        # A running program may have the old file mapped, so it is replaced, not rewritten.
+        draft = folder / f"draft-{os.getpid()}-{name}.so"
         command = f"{os.environ.get('CXX', 'c++')} {FLAGS} {flags} {os.environ.get('CXXFLAGS', '')}"
-        subprocess.run([*shlex.split(command), FOLDER / "kernel.cc", "-o", path], check=True)
-        return path
+        subprocess.run([*shlex.split(command), FOLDER / "kernel.cc", "-o", draft], check=True)
+        return draft.replace(path)
 
     sets = INSTRUCTION_SETS[platform.machine()]
     with ThreadPoolExecutor() as pool:
