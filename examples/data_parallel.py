@@ -38,7 +38,14 @@ def train(folder: Path, steps: int) -> float:
 
     with ocp.CheckpointManager(folder.absolute()) as manager:
         if (latest := manager.latest_step()) is not None:
-            like = {"weights": weights, "opt": opt.state_dict()}
+            # The keys are the file's, since carry and replace change them. The placement is ours.
+            own, stored = opt.state_dict(), manager.item_metadata(latest)["opt"]
+            place = lambda key: own.get(key, opt.count).sharding
+            entries = {
+                key: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place(key))
+                for key, x in stored.items()
+            }
+            like = {"weights": weights, "opt": entries}
             saved = manager.restore(latest, args=ocp.args.StandardRestore(like))
             weights, opt = saved["weights"], opt.load_state_dict(saved["opt"])
 
