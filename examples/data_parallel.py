@@ -40,9 +40,10 @@ def train(folder: Path, steps: int) -> float:
         if (latest := manager.latest_step()) is not None:
             # The keys are the file's, since carry and replace change them. The placement is ours.
             own, stored = opt.state_dict(), manager.item_metadata(latest)["opt"]
-            place = lambda key: own.get(key, opt.count).sharding
             entries = {
-                key: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place(key))
+                key: jax.ShapeDtypeStruct(
+                    x.shape, x.dtype, sharding=own.get(key, opt.count).sharding
+                )
                 for key, x in stored.items()
             }
             like = {"weights": weights, "opt": entries}
