@@ -9,7 +9,8 @@ from pathlib import Path
 import eqopt
 
 RECORD = Path(__file__).with_name("public_api.txt")
-HOOKS = set(dir(eqopt.AbstractTreeRule)) - set(dir(eqopt.AbstractOptimizer))
+HOOKS = set(dir(eqopt.AbstractTreeRule)) - set(dir(eqopt.AbstractOptimizer)) | {"matrix_axes"}
+MADE_BY_EQOPT = eqopt.Context, eqopt.Result  # their fields are public, and their constructors not
 
 
 def public_objects():
@@ -41,7 +42,7 @@ def members(cls):
     bases = [base for base in cls.__mro__[1:] if base.__name__ in eqopt.__all__]
     is_data = dataclasses.is_dataclass(cls)
     fields = {f.name for f in dataclasses.fields(cls) if not f.init} if is_data else set()
-    arguments = set(inspect.signature(cls).parameters)
+    arguments = set() if cls in MADE_BY_EQOPT else set(inspect.signature(cls).parameters)
     names = (
         {*dir(cls), *fields, *(f.name for f in dataclasses.fields(cls) if is_data)}
         if is_data
@@ -60,7 +61,8 @@ def interface():
         if isinstance(value, enum.EnumType):
             yield from (f"{name}.{member.name}" for member in value)
         elif inspect.isclass(value):
-            yield name if inspect.isabstract(value) else name + signature(value)
+            is_made = not (inspect.isabstract(value) or value in MADE_BY_EQOPT)
+            yield name + signature(value) if is_made else name
             for member in members(value):
                 method = getattr(value, member, None)
                 yield f"{name}.{member}" + (signature(method) if inspect.isfunction(method) else "")

@@ -23,6 +23,10 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
     schedules, stores and shards. The type argument, if any, declares the slots, which
     jaxtyping then checks with `*shape` bound to the parameter's.
 
+    A matrix rule that declares its slots can have devices share out its work, by defining
+    `matrix_axes(self, slot, leaf)`. That gives the `Axes` which cut a slot, or for `None` the
+    parameter, into matrices that step independently, or `None` if there are no such axes.
+
     Example:
         ```python
         from typing import TypedDict
