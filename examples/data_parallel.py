@@ -41,10 +41,8 @@ def train(folder: Path, steps: int) -> float:
             # The keys are the file's, since carry and replace change them. The placement is ours.
             own, stored = opt.state_dict(), manager.item_metadata(latest)["opt"]
             entries = {
-                key: jax.ShapeDtypeStruct(
-                    x.shape, x.dtype, sharding=own.get(key, opt.count).sharding
-                )
-                for key, x in stored.items()
+                k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own.get(k, opt.count).sharding)
+                for k, x in stored.items()
             }
             like = {"weights": weights, "opt": entries}
             saved = manager.restore(latest, args=ocp.args.StandardRestore(like))
