@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENVS ?= .venv
 TESTS ?= tests
 
-.PHONY: demo test test-slow test-oracles test-package lint docs notebooks bench
+.PHONY: demo test test-slow test-oracles test-sanitize test-package lint docs notebooks bench
 
 demo: $(VENVS)/demo/ready
 	$(<D)/bin/python examples/digits.py
@@ -16,6 +16,9 @@ test-slow: $(VENVS)/test/ready
 
 test-oracles: $(VENVS)/oracles/ready
 	$(<D)/bin/python -m pytest -q tests/oracles
+
+test-sanitize: $(VENVS)/test/ready
+	bash .ci/sanitize $(<D)/bin/python
 
 test-package:
 	PYTHON=$(PYTHON) bash .ci/package

@@ -122,13 +122,17 @@ def test_an_exported_program_needs_no_kernel():
     assert_close(exported.call(arrays(1), arrays(0)), plain.step(arrays(1), arrays(0))[0], 1e-6)
     traced = function.trace(arrays(1), arrays(0))
     assert (calls(traced.lower()), calls(traced.lower(lowering_platforms=("cuda",)))) == (1, 0)
-    assert "custom_call @eqopt" not in jax.export.export(function)(arrays(1), arrays(0)).mlir_module()
+    assert (
+        "custom_call @eqopt" not in jax.export.export(function)(arrays(1), arrays(0)).mlir_module()
+    )
 
 
 def test_shards_are_not_gathered():
     rows = NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), P("x"))
     opt = both()[0]
-    assert calls(jax.jit(step, in_shardings=(rows, rows, None)).lower(arrays(1), arrays(0), opt)) == 0
+    assert (
+        calls(jax.jit(step, in_shardings=(rows, rows, None)).lower(arrays(1), arrays(0), opt)) == 0
+    )
     params = jax.device_put(arrays(0), rows)
     opt = AdamW(0.01).init(params)
     assert calls(jax.jit(step).lower(params, params, opt)) == 0

@@ -45,6 +45,7 @@ def test_the_kernel_was_built():
     if os.environ.get("EQOPT_REQUIRE_KERNEL") != "1":
         pytest.skip("the kernel is optional")
     assert SETS
+    assert library.FOLDER.samefile(os.environ.get("EQOPT_KERNEL_FOLDER", library.FOLDER))
 
 
 @pytest.fixture(params=SETS)
@@ -102,7 +103,9 @@ def test_random_formulas(kernel, seed):
         return [formula(given[0], x, carry) for x, carry in zip(given[1], carries, strict=True)]
 
     given, *carry = (np.split(x, np.cumsum(SIZES)[:-1]) for x in whole)
-    found = in_kernel(each, (scalars, given), list(map(list, zip(*carry, strict=True))), donate=seed % 3 > 0)
+    found = in_kernel(
+        each, (scalars, given), list(map(list, zip(*carry, strict=True))), donate=seed % 3 > 0
+    )
     assert_same(list(map(np.concatenate, zip(*found, strict=True))), expected)
 
 

@@ -19,7 +19,6 @@ from .library import Kernel
 from .loops import Loop, Stream, batches
 
 _MOST_JOBS = 64  # XLA's compile time grows with the square of a call's operands
-_EARLIER = 1
 
 
 class Schedule:
@@ -39,7 +38,7 @@ class Schedule:
         self._makers: dict[Node, _Batch] = {}
         earlier: list[Node] = []
         for loops in batches(graph, heirs):
-            batch = _Batch(loops, earlier[-_EARLIER:] if _EARLIER else [])
+            batch = _Batch(loops, earlier[-1:])
             self._makers |= dict.fromkeys(batch.outputs, batch)
             earlier += batch.gradients
 
