@@ -269,7 +269,9 @@ def starting():
         "fuse=False": from_nothing(eqopt.AdamW(1e-3), shapes, Storage(pack=True, fuse=False)),
     }
     yield from compare("init and first step, 1,000 leaves, pack=True", ours, peers, rounds=2)
-    ours, theirs = (from_nothing(x(0.02), [(32, 32)] * 200) for x in (eqopt.Muon, optax.contrib.muon))
+    ours, theirs = (
+        from_nothing(x(0.02), [(32, 32)] * 200) for x in (eqopt.Muon, optax.contrib.muon)
+    )
     peers = {"optax.contrib.muon": theirs}
     yield from compare("init and first step, Muon, 200 leaves", ours, peers, rounds=2)
 

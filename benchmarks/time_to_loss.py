@@ -1,31 +1,23 @@
-"""How soon each matrix method reaches the validation loss of tuned `optax.adamw`.
+"""How soon the untuned preset reaches the validation loss of tuned `optax.adamw`.
 
     python -m benchmarks.time_to_loss tune input.txt
-    python -m benchmarks.time_to_loss confirm input.txt
+    python -m benchmarks.time_to_loss compare input.txt
+    python -m benchmarks.time_to_loss time input.txt
 
-`tune` looks at losses only, so the machine may be busy. It gives every method the same
-number of trials, then finds the shortest schedule on which each matrix method beats
-AdamW. `confirm` times those choices on three new seeds, and needs a quiet machine.
-
-Every run clips the gradient, warms up, and decays its rate linearly to zero. The matrix
-methods take the blocks' weights; the rest goes to eqopt's AdamW, set like the baseline.
-
-The result depends on the batch: the noisier the gradient, the less a preconditioner can
-do. Tune with `--batch 32 --context 64 --steps 800` for a case where the lead is smaller.
+`tune` searches AdamW's rate and b1 on one seed. `compare` finds, on three other seeds, the
+shortest schedule on which the preset's mean loss is no higher. Both look at losses only, so
+the machine may be busy, and both keep each run in a file and never repeat one. `time` trains
+those two schedules in turn and prints the table. It needs a quiet machine.
 """
 
 import argparse
 import dataclasses
-import functools
 import hashlib
 import json
 import math
-import os
-import platform
 import statistics
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -36,58 +28,38 @@ import eqopt
 
 from .transformer import Corpus, Size, Transformer, batches, load, train, validation_loss
 
-RESULTS = Path(__file__).parent / "results"
-
-BASELINE = "optax.adamw"
-TRIALS = 6
-TUNING_SEED, CONFIRMING_SEEDS = 0, (1, 2, 3)
-
-MAX_NORM, WARMUP, WEIGHT_DECAY, B2 = 1.0, 0.1, 0.1, 0.99
-MOMENTA = (0.6, 0.8, 0.9, 0.95, 0.98)
-
-# Schedules of the matrix methods, as fractions of the baseline's. Trials run at a half.
-LENGTHS = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.85, 1.0)
-MARGIN = 0.005  # to beat the baseline by in tuning, since other seeds will differ
-
-
-class Setting(NamedTuple):
-    rate: float
-    momentum: float
-    steps: int
-
-
-class Method(NamedTuple):
-    build: Callable[..., Any] | None
-    first_rate: float
-    first_momentum: float
-
-
-METHODS = {
-    BASELINE: Method(None, 0.02, 0.8),
-    "Muon": Method(lambda rate, m, **kw: eqopt.Muon(rate, beta=m, **kw), 0.08, 0.8),
-    "NorMuon": Method(lambda rate, m, **kw: eqopt.NorMuon(rate, beta=m, **kw), 0.08, 0.8),
-    "SOAP": Method(lambda rate, m, **kw: eqopt.SOAP(rate, b1=m, **kw), 0.02, 0.8),
-    "Shampoo": Method(lambda rate, m, **kw: eqopt.Shampoo(rate, b1=m, b2=B2, **kw), 0.02, 0.8),
+# Each with the length of AdamW's run. The preset was developed on the first four.
+MODELS = {
+    "A": (Size(depth=2, width=64, heads=2, context=32, batch=128), 400),
+    "B": (Size(depth=3, width=96, heads=3, context=48, batch=24, style="gpt2", tied=True), 450),
+    "C": (Size(depth=1, width=128, heads=4, context=32, batch=32, style="llama", words=1000), 800),
+    "D": (Size(depth=2, width=48, heads=2, context=32, batch=12), 2400),
+    "E": (Size(depth=4, width=112, heads=4, context=48, batch=40, style="llama"), 500),
+    "F": (Size(depth=2, width=80, heads=2, context=48, batch=32, style="gpt2", words=4000), 450),
 }
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
 
-
-def schedule(peak: float, steps: int) -> Any:
-    warmup = round(WARMUP * steps)
-    return eqopt.schedules.WarmupStableDecay(
-        peak, warmup_steps=warmup, total_steps=steps, decay_steps=steps - warmup
-    )
+RATES = tuple(float(f"{1e-4 * 2 ** (i / 2):.2g}") for i in range(24))
+MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98)
+LENGTHS = tuple(i / 20 for i in range(2, 21))  # of the preset's run, as shares of AdamW's
 
 
 class OptaxAdamW(eqx.Module):
-    """optax behind eqopt's `step`. Its settings are leaves, so it compiles once too."""
+    """optax behind eqopt's `step`, with clipping, a warm-up and a linear decay to zero.
+
+    Its settings are leaves, so that it compiles once for all of them.
+    """
 
     rate: Any
     b1: jax.Array
     state: optax.OptState
 
-    def __init__(self, setting: Setting, model: Transformer):
-        self.rate = jax.tree.map(jnp.array, schedule(setting.rate, setting.steps))
-        self.b1 = jnp.array(setting.momentum, jnp.float32)
+    def __init__(self, model: Transformer, steps: int, rate: float, b1: float):
+        warmup = round(0.1 * steps)
+        schedule = eqopt.schedules.WarmupStableDecay(
+            rate, warmup_steps=warmup, total_steps=steps, decay_steps=steps - warmup
+        )
+        self.rate, self.b1 = jax.tree.map(jnp.array, schedule), jnp.array(b1, jnp.float32)
         self.state = _optax_chain(self.rate, self.b1).init(eqx.filter(model, eqx.is_array))
 
     def step(self, grads: Transformer, model: Transformer) -> tuple[Transformer, "OptaxAdamW"]:
@@ -95,194 +67,142 @@ class OptaxAdamW(eqx.Module):
         updates, state = _optax_chain(self.rate, self.b1).update(grads, self.state, params)
         return eqx.apply_updates(model, updates), eqx.tree_at(lambda x: x.state, self, state)
 
+    def eval_params(self, model: Transformer) -> Transformer:
+        return model
+
 
 def _optax_chain(rate: Any, b1: jax.Array) -> optax.GradientTransformation:
-    adamw = optax.adamw(rate, b1, B2, weight_decay=WEIGHT_DECAY)
-    return optax.chain(optax.clip_by_global_norm(MAX_NORM), adamw)
+    adamw = optax.adamw(rate, b1, 0.99, weight_decay=0.1)
+    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
 
-def optimizer(name: str, setting: Setting, baseline: Setting, model: Transformer) -> Any:
-    if (build := METHODS[name].build) is None:
-        return OptaxAdamW(setting, model)
-    rate, rest_rate = (schedule(x.rate, setting.steps) for x in (setting, baseline))
-    hidden = build(rate, setting.momentum, weight_decay=WEIGHT_DECAY)
-    rest = eqopt.AdamW(rest_rate, b1=baseline.momentum, b2=B2, weight_decay=WEIGHT_DECAY)
-    groups = eqopt.Groups(head=("head.*", rest), hidden=(eqopt.Role.MATRIX, hidden), rest=rest)
-    return eqopt.Chain(eqopt.ClipByGlobalNorm(MAX_NORM), groups).init(model)
+def preset(model: Transformer, steps: int, rate_scale: float = 1.0) -> eqopt.AbstractOptimizer:
+    head = None if model.head is None else "head.*"
+    return eqopt.presets.transformer(steps, head=head, rate_scale=rate_scale).init(model)
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """One model on one text, with the losses of the runs made so far."""
+
     corpus: Corpus
     size: Size
+    steps: int
+    record: Path
 
     def run(
-        self, name: str, setting: Setting, baseline: Setting, seed: int, stop: int | None = None
+        self, build: Any, seed: int, steps: int, *settings: float, stop: int | None = None
     ) -> tuple[float, float]:
         """The final validation loss, and the seconds of training."""
         model = Transformer(self.corpus.vocabulary, self.size, jax.random.key(seed))
-        data = batches(self.corpus.train, self.size, setting.steps, seed)[:stop]
-        run = train(model, optimizer(name, setting, baseline, model), data)
-        loss = validation_loss(run.model, self.corpus, self.size)
+        data = batches(self.corpus.train, self.size, steps, seed)[:stop]
+        run = train(model, build(model, steps, *settings), data)
+        loss = validation_loss(run.opt.eval_params(run.model), self.corpus, self.size)
         return loss if math.isfinite(loss) else math.inf, run.seconds
 
+    def loss(self, build: Any, seed: int, steps: int, *settings: float) -> float:
+        losses = json.loads(self.record.read_text()) if self.record.exists() else {}
+        label = f"{build.__name__}{(steps, *settings)}, seed {seed}"
+        if label not in losses:
+            losses[label] = round(self.run(build, seed, steps, *settings)[0], 4)
+            self.record.write_text(json.dumps(losses, indent=1, sort_keys=True) + "\n")
+            print(f"{self.record.stem} {label}: {losses[label]}", flush=True)
+        return losses[label]
 
-def neighbours(best: Setting) -> Iterator[Setting]:
-    """What to try next, in order: the rate coarsely, the momentum, the rate finely."""
-    at = MOMENTA.index(best.momentum)
-    yield from (best._replace(rate=round(best.rate * factor, 8)) for factor in (2, 0.5))
-    yield from (best._replace(momentum=m) for m in MOMENTA[max(at - 1, 0) : at + 2])
-    yield from (best._replace(rate=round(best.rate * factor, 8)) for factor in (1.4, 0.7))
-
-
-def search(loss: Callable[[Setting], float], first: Setting) -> Setting:
-    """The best of `TRIALS` settings, each a neighbour of the best before it."""
-    tried = [first]
-    while len(tried) < TRIALS:
-        # A rate that is bracketed already is not tried again at each new momentum.
-        best = min(tried, key=loss)
-        rates = {x.rate for x in tried} - {best.rate}
-        tried.append(next(x for x in neighbours(best) if x not in tried and x.rate not in rates))
-    best = min(tried, key=loss)
-    if best.rate in (min(x.rate for x in tried), max(x.rate for x in tried)):
-        print(f"Warning: the best rate, {best.rate:g}, is at the edge of those tried.")
-    return best
+    def losses(self, build: Any, steps: int, *settings: float) -> list[float]:
+        return [self.loss(build, seed, steps, *settings) for seed in SEEDS]
 
 
-def shortest(
-    loss: Callable[[Setting], float], best: Setting, lengths: list[int], target: float
-) -> Setting:
-    """The shortest schedule that reaches `target`, or the longest if none does."""
-    ladder, at = [best._replace(steps=steps) for steps in lengths], lengths.index(best.steps)
-    while loss(ladder[at]) > target and at + 1 < len(ladder):
+def tune(task: Task) -> tuple[float, float]:
+    """AdamW's rate and b1, each better than both of its neighbours in the grid."""
+
+    def loss(at: tuple[int, int]) -> float:
+        if not (0 <= at[0] < len(RATES) and 0 <= at[1] < len(MOMENTA)):
+            raise ValueError("AdamW's best setting is at the edge of the grid. Widen it.")
+        return task.loss(OptaxAdamW, TUNING_SEED, task.steps, RATES[at[0]], MOMENTA[at[1]])
+
+    best, moves = (13, 3), ((1, 0), (-1, 0), (0, -1), (0, 1))
+    while True:
+        around = ((best[0] + i, best[1] + j) for i, j in moves)
+        if (better := next((at for at in around if loss(at) < loss(best)), None)) is None:
+            return RATES[best[0]], MOMENTA[best[1]]
+        best = better
+
+
+def shortest(task: Task, target: float) -> int:
+    """The steps of the preset's shortest schedule that reaches `target`, or of its longest."""
+    ladder, at = [round(share * task.steps) for share in LENGTHS], LENGTHS.index(0.4)
+
+    def reaches(at: int) -> bool:
+        return statistics.mean(task.losses(preset, ladder[at])) <= target
+
+    while not reaches(at) and at + 1 < len(ladder):
         at += 1
-    while at > 0 and loss(ladder[at]) <= target and loss(ladder[at - 1]) <= target:
+    while at > 0 and reaches(at - 1):
         at -= 1
     return ladder[at]
 
 
-def tune(task: Task, text_hash: str, steps: int, path: Path) -> None:
-    record: dict[str, Any] = {"text_sha256": text_hash, "size": dataclasses.asdict(task.size)}
-    record |= {"seed": TUNING_SEED, "chosen": {}, "runs": {name: [] for name in METHODS}}
-
-    def losses(name: str, baseline: Setting | None) -> Callable[[Setting], float]:
-        @functools.cache
-        def loss(setting: Setting) -> float:
-            value, _ = task.run(name, setting, baseline or setting, TUNING_SEED)
-            print(f"{name:12} {setting}: {value:.4f}", flush=True)
-            record["runs"][name].append(setting._asdict() | {"loss": round(value, 4)})
-            return value
-
-        return loss
-
-    baseline, target = None, math.inf
-    for name, (_, rate, momentum) in METHODS.items():
-        loss = losses(name, baseline)
-        if baseline is None:
-            chosen = baseline = search(loss, Setting(rate, momentum, steps))
-            target = loss(baseline) - MARGIN
-        else:
-            best = search(loss, Setting(rate, momentum, round(0.5 * steps)))
-            chosen = shortest(loss, best, sorted({round(x * steps) for x in LENGTHS}), target)
-        record["chosen"][name] = chosen._asdict()
-        path.write_text(json.dumps(record, indent=1) + "\n")
-
-
-def confirm(task: Task, chosen: dict[str, Setting]) -> dict[str, dict[str, Any]]:
-    baseline = chosen[BASELINE]
-    results = {
-        name: setting._asdict()
-        | {"compile_seconds": task.run(name, setting, baseline, TUNING_SEED, stop=1)[1]}
-        | {"losses": [], "seconds": []}
-        for name, setting in chosen.items()
+def compare(task: Task) -> dict[str, Any]:
+    tuned = tune(task)
+    baseline = task.losses(OptaxAdamW, task.steps, *tuned)
+    steps = shortest(task, statistics.mean(baseline))
+    return {
+        "AdamW's rate, b1": tuned,
+        "AdamW's steps": task.steps,
+        "AdamW's loss": _spread(baseline),
+        "Preset's steps": steps,
+        "Preset's loss": _spread(task.losses(preset, steps)),
     }
-    # Methods take turns, so that a drift in the machine's speed falls on all alike.
-    for seed in CONFIRMING_SEEDS:
-        for name, setting in chosen.items():
-            loss, seconds = task.run(name, setting, baseline, seed)
-            print(f"{name:12} seed {seed}: {loss:.4f} in {seconds:.1f} s", flush=True)
-            results[name]["losses"].append(loss)
-            results[name]["seconds"].append(seconds)
-    return results
 
 
-def table(results: dict[str, dict[str, Any]]) -> str:
-    target = statistics.mean(results[BASELINE]["losses"])
-    baseline_seconds = statistics.mean(results[BASELINE]["seconds"])
-    lines = [
-        "| Method | Rate | Momentum | Steps | Validation loss, mean (range) | Reaches AdamW's "
-        "| Seconds | Speed-up | Compilation, seconds |",
-        "|---" * 9 + "|",
-    ]
-    for name, x in results.items():
-        loss, seconds = statistics.mean(x["losses"]), statistics.mean(x["seconds"])
-        reaches = loss <= target
-        cells = (
-            name,
-            f"{x['rate']:g}",
-            f"{x['momentum']:g}",
-            str(x["steps"]),
-            f"{loss:.3f} ({min(x['losses']):.3f} to {max(x['losses']):.3f})",
-            "yes" if reaches else "no",
-            f"{seconds:.1f}",
-            f"{baseline_seconds / seconds:.2f}x" if reaches else "none",
-            f"{x['compile_seconds']:.1f}",
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+def sensitivity(task: Task) -> dict[str, str]:
+    """The losses after AdamW's number of steps, on one seed."""
+    same = SEEDS[0], task.steps
+    losses = {"AdamW": task.loss(OptaxAdamW, *same, *tune(task))}
+    losses |= {f"rate_scale={x}": task.loss(preset, *same, x) for x in (0.5, 2.0)}
+    return {f"Equal steps, {name}": f"{loss:.3f}" for name, loss in losses.items()}
 
 
-def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
+def timing(task: Task, row: dict[str, Any]) -> dict[str, str]:
+    runs = (OptaxAdamW, task.steps, *row["AdamW's rate, b1"]), (preset, row["Preset's steps"])
+    compiling = [task.run(build, 0, *rest, stop=1)[1] for build, *rest in runs]
+    # The two take turns, so that a drift in the machine's speed falls on both alike.
+    rounds = [[task.run(build, seed, *rest)[1] for build, *rest in runs] for seed in SEEDS[:1]]
+    adamw, ours = map(statistics.mean, zip(*rounds, strict=True))
+    return {
+        "Seconds: AdamW, preset": f"{adamw:.1f}, {ours:.1f}",
+        "Speed-up": f"{adamw / ours:.2f}x",
+        "Compilation: AdamW, preset": "{:.1f}, {:.1f}".format(*compiling),
+    }
 
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.axhline(statistics.mean(results[BASELINE]["losses"]), color="grey", linestyle=":")
-    for (name, x), marker in zip(results.items(), "osD^v", strict=False):
-        axes.scatter(x["seconds"], x["losses"], marker=marker, label=f"{name}, {x['steps']} steps")
-    axes.set(xlabel="Seconds of training", ylabel="Final validation loss", xlim=(0, None))
-    axes.set_title("One point per seed, each a full schedule")
-    axes.legend(fontsize="small")
-    figure.savefig(path, dpi=150)
+
+def _spread(losses: list[float]) -> str:
+    return f"{statistics.mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("stage", choices=("tune", "confirm"))
+    parser.add_argument("stage", choices=("tune", "compare", "time"))
     parser.add_argument("text", type=Path, help="any UTF-8 text file")
-    parser.add_argument("--steps", type=int, default=400, help="AdamW's schedule, for tune")
-    parser.add_argument("--batch", type=int, default=128, help="windows per step, for tune")
-    parser.add_argument("--context", type=int, default=32, help="their length, for tune")
-    parser.add_argument("--results", type=Path, default=RESULTS, help="the folder to write to")
-    parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"), help="for confirm")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
     args = parser.parse_args()
 
-    args.results.mkdir(parents=True, exist_ok=True)
-    tuning_path = args.results / "time_to_loss_tuning.json"
-    corpus, text_hash = load(args.text), hashlib.sha256(args.text.read_bytes()).hexdigest()
-    if args.stage == "tune":
-        size = Size(batch=args.batch, context=args.context)
-        tune(Task(corpus, size), text_hash, args.steps, tuning_path)
-        return
-
-    tuning = json.loads(tuning_path.read_text()) if tuning_path.exists() else {}
-    if tuning.get("text_sha256") != text_hash:
-        parser.error(f"{tuning_path} holds no choices for this text. Run the tune stage first.")
-    chosen = {name: Setting(**setting) for name, setting in tuning["chosen"].items()}
-    results = confirm(Task(corpus, Size(**tuning["size"])), chosen)
-    machine = {
-        "device": jax.devices()[0].device_kind,
-        "processor": platform.machine(),
-        "cores": os.cpu_count(),
-        "jax": jax.__version__,
-        "optax": optax.__version__,
-    }
-    record = {"machine": machine, "seeds": CONFIRMING_SEEDS, "methods": results}
-    (args.results / "time_to_loss.json").write_text(json.dumps(record, indent=1) + "\n")
-    plot(results, args.plot)
-    print(table(results))
+    digest = hashlib.sha256(args.text.read_bytes()).hexdigest()[:8]
+    folder = args.results / f"time_to_loss_{digest}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in args.models:
+        size, steps = MODELS[name]
+        task = Task(load(args.text, size.words), size, steps, folder / f"{name}.json")
+        if args.stage == "tune":
+            row = {"AdamW's rate, b1": tune(task)}
+        else:
+            row = compare(task)
+            row |= timing(task, row) if args.stage == "time" else sensitivity(task)
+        print(name, *(f"  {label}: {value}" for label, value in row.items()), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

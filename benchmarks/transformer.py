@@ -112,7 +112,9 @@ class FusedAttention(eqx.Module):
         self.size = size
 
     def __call__(self, x: Float[Array, "context width"], mask: Array) -> Array:
-        q, k, v = jax.vmap(self.qkv)(x).reshape(len(x), 3, self.size.heads, -1).transpose(1, 2, 0, 3)
+        q, k, v = (
+            jax.vmap(self.qkv)(x).reshape(len(x), 3, self.size.heads, -1).transpose(1, 2, 0, 3)
+        )
         if self.size.style == "llama":
             q, k = _rotate(q), _rotate(k)
         scores = jnp.where(mask[None], q @ k.mT / q.shape[-1] ** 0.5, -jnp.inf)
