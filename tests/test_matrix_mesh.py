@@ -42,7 +42,9 @@ def test_declared_layers_and_splits_step_as_if_alone(rule):
         return np.array([m for i, cut in enumerate(cuts) for m in cut(np.asarray(tree[i]))])
 
     def by_step(tree):
-        return np.array([matrices({i: np.asarray(x)[t] for i, x in tree.items()}) for t in range(12)])
+        return np.array(
+            [matrices({i: np.asarray(x)[t] for i, x in tree.items()}) for t in range(12)]
+        )
 
     path, _ = trajectory(rule(0.01), params, grads, axes={str(i): x for i, x in enumerate(shapes)})
     alone = jax.jit(lambda p, g: trajectory(rule(0.01), p, g)[0])

@@ -195,7 +195,9 @@ def test_newton_schulz_stays_bounded_with_bfloat16_products(coeffs, count):
     grads = (np.linalg.qr(normal(count, 64, 64)).Q * spectra) @ normal(count, 64, 256, seed=1)
     params = jnp.zeros(grads.shape)
     opt = eqopt.Muon(1.0, ns_coeffs=coeffs, ns_steps=8).init(params)
-    step = np.asarray(with_bfloat16_products(lambda g, p, opt: opt.step(g, p)[0])(grads, params, opt))
+    step = np.asarray(
+        with_bfloat16_products(lambda g, p, opt: opt.step(g, p)[0])(grads, params, opt)
+    )
     assert np.isfinite(step).all()
     largest = np.linalg.eigvalsh(step @ step.mT)[:, -1] ** 0.5
     assert largest.min() > 0.9 and largest.max() < 1.5

@@ -91,7 +91,9 @@ def test_the_callback_sees_each_step_of_each_run():
     seen = []
     assert jax.vmap(solve)(jnp.array([0.5, 2.0])).tolist() == [1, 3]
     expected = [(1, 0.25), (1, 1), (2, 0.5), (3, 0.25)]
-    assert sorted(seen, key=lambda x: x[:2]) == [(step, x**2, {"x": x, "name": "kept"}) for step, x in expected]
+    assert sorted(seen, key=lambda x: x[:2]) == [
+        (step, x**2, {"x": x, "name": "kept"}) for step, x in expected
+    ]
 
 
 def test_the_derivative_ignores_the_start():

@@ -71,9 +71,8 @@ def _not_donated(operands: Sequence[Any]) -> list[int]:
     if "sym_name" not in attributes or attributes["sym_name"].value != "main":
         return []
     kept = set(arguments := list(function.regions[0].blocks[0].arguments))
-    for x, facts in zip(
-        arguments, attributes["arg_attrs"] if "arg_attrs" in attributes else (), strict=False
-    ):
+    described = attributes["arg_attrs"] if "arg_attrs" in attributes else ()  # noqa: SIM401
+    for x, facts in zip(arguments, described, strict=False):
         if "tf.aliasing_output" in facts or "jax.buffer_donor" in facts:
             kept.remove(x)
     return [i for i, x in enumerate(operands) if x in kept]
