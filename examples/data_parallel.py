@@ -36,7 +36,8 @@ def train(folder: Path, steps: int) -> float:
     weights = jax.device_put(weights, NamedSharding(mesh, P()))
     opt = eqopt.AdamW(1e-2).init(weights, storage=eqopt.Storage(shard_over="data"))
 
-    with ocp.CheckpointManager(folder.absolute()) as manager:
+    handler = ocp.StandardCheckpointHandler()
+    with ocp.CheckpointManager(folder.absolute(), item_handlers=handler) as manager:
         if (latest := manager.latest_step()) is not None:
             # The keys are the file's, since carry and replace change them. The placement is ours.
             own, stored = opt.state_dict(), manager.item_metadata(latest)["opt"]

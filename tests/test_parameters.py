@@ -226,6 +226,7 @@ def test_summary():
         "head.bias (2,) BIAS out SGD - 0",
         "gain () OTHER - AdamW decayed 8",
         "total: 15 trainable and 15 frozen values, 56 bytes of state",
+        "fused: no, the model is too small to gain",
     ]
 
 

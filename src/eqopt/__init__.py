@@ -47,6 +47,7 @@ from ._rules.muon import Muon, NorMuon
 from ._rules.optimistic import OptimisticAdam
 from ._rules.polyak import MoMo, MoMoAdam, PolyakSGD
 from ._rules.prodigy import Prodigy
+from ._rules.qhadam import QHAdam
 from ._rules.rmsprop import Adadelta, RMSProp
 from ._rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from ._rules.scion import Scion
@@ -57,6 +58,7 @@ from ._rules.signs import Lion, Rprop
 from ._rules.sm3 import SM3
 from ._rules.soap import SOAP
 from ._rules.sophia import Sophia
+from ._rules.whitened_muon import WhitenedMuon
 from ._solve.least_squares import LeastSquares
 from ._solve.minimize import Result, Status, minimize
 from ._solve.stored import value_and_grad_from_state
@@ -79,6 +81,7 @@ from ._wrappers.plateau import ReduceOnPlateau
 from ._wrappers.projected import Projected
 from ._wrappers.sam import SAM
 from ._wrappers.scale_rates import ScaleRates
+from ._wrappers.width_rates import ScaleRatesByWidth
 
 __all__ = [
     "ADOPT",
@@ -158,6 +161,7 @@ __all__ = [
     "Prodigy",
     "Projected",
     "ProximalAdagrad",
+    "QHAdam",
     "RAdam",
     "RMSProp",
     "ReduceOnPlateau",
@@ -167,6 +171,7 @@ __all__ = [
     "Scale",
     "ScaleByAdam",
     "ScaleRates",
+    "ScaleRatesByWidth",
     "ScheduleFreeAdamW",
     "ScheduleFreeSGD",
     "Scion",
@@ -178,6 +183,7 @@ __all__ = [
     "Status",
     "Storage",
     "Trace",
+    "WhitenedMuon",
     "Yogi",
     "ZeroNans",
     "export_torch_state",

@@ -135,12 +135,12 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
     traits = ("whitens", "batched", "squares")
     _usual_rate: ClassVar[str] = "3e-3"
 
-    def _init_sides(self, param: Tensor, axes: Axes, derived: str) -> Any:
+    def _init_sides(self, param: Tensor, axes: Axes, derived: str, only: str | None = None) -> Any:
         """Zero statistics, and the identity in the slot that is computed from them."""
         batch, rows, cols = axes.matrix_shape
         slots = {}
         for side, size in (("left", rows), ("right", cols)):
-            if size <= self.max_precond_dim:
+            if size <= self.max_precond_dim and only in (None, side):
                 slots[side] = jnp.zeros((batch, size, size), param.dtype)
                 slots[f"{side}_{derived}"] = slots[side] + jnp.eye(size, dtype=param.dtype)[None]
         return slots

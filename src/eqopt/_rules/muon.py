@@ -14,7 +14,17 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from .._engine import Axes, Hyper, Leaf, OptionalHyper, hyper, option
-from .._math import Tensor, abs2, average, divide, momentum_estimate, norm, safe_sqrt, with_decay
+from .._math import (
+    Scalar,
+    Tensor,
+    abs2,
+    average,
+    divide,
+    momentum_estimate,
+    norm,
+    safe_sqrt,
+    with_decay,
+)
 from .matrix import PER_MATRIX, AbstractMatrixRule, Matrices, Squares, State, adjoint
 
 _Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
@@ -48,8 +58,9 @@ def _quintics(coeffs: str | _Quintic, steps: int) -> list[_Quintic]:
     return (table + table[-1:] * steps)[:steps]
 
 
-def _newton_schulz(x: Matrices, quintics: list[_Quintic]) -> Matrices:
-    """Apply each quintic in turn to the singular values, through the smaller Gram matrix."""
+def newton_schulz(x: Matrices, coeffs: str | _Quintic, steps: int, eps: Scalar | float) -> Matrices:
+    """Normalise, then apply each quintic to the singular values through the smaller Gram matrix."""
+    x, quintics = divide(x, norm(x, PER_MATRIX) + eps), _quintics(coeffs, steps)
     _, rows, cols = x.shape
     is_wide, is_oblong = rows <= cols, max(rows, cols) >= 2 * min(rows, cols)
     # Two steps on one Gram matrix save two products along the long side. Where products are
@@ -119,9 +130,7 @@ class AbstractMuon(AbstractMatrixRule[State]):
             x = momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov)
         else:
             x = average(mu, grad, self.beta) if self.nesterov else mu
-        x = leaf.axes.to_matrices(x)
-        x = divide(x, norm(x, PER_MATRIX) + self.eps)
-        return _newton_schulz(x, _quintics(self.ns_coeffs, self.ns_steps)), mu
+        return newton_schulz(leaf.axes.to_matrices(x), self.ns_coeffs, self.ns_steps, self.eps), mu
 
     def _moved(self, param: Tensor, direction: Matrices, leaf: Leaf) -> Tensor:
         direction = with_decay(
@@ -223,30 +232,36 @@ class NorMuon(AbstractMuon[NorMuonState]):
     _is_divisible = True
 
     def _init_matrices(self, param: Tensor, axes: Axes) -> NorMuonState:
-        nu = jnp.zeros(_neurons(axes).shape, param.real.dtype)
+        nu = jnp.zeros(neurons(axes).shape, param.real.dtype)
         return {"mu": jnp.zeros_like(param), "nu": nu}
 
     def _slot_matrices(self, slot: str | None, axes: Axes) -> Axes | None:
-        return _neurons(axes) if slot == "nu" else super()._slot_matrices(slot, axes)
+        return neurons(axes) if slot == "nu" else super()._slot_matrices(slot, axes)
 
     def _step_matrices(
         self, grad: Tensor, param: Tensor, state: NorMuonState, leaf: Leaf
     ) -> tuple[Tensor, NorMuonState]:
         orthogonal, mu = self._orthogonal(grad, state, leaf)
         _, rows, cols = orthogonal.shape
-        squares = jnp.mean(abs2(orthogonal), 2, keepdims=True)
-        neurons = _neurons(leaf.axes)
-        nu = average(neurons.to_matrices(state["nu"]), squares, self.b2)
-        normalised = divide(orthogonal, safe_sqrt(nu) + self.eps)
+        normalised, nu = even_rows(orthogonal, state["nu"], leaf.axes, self.b2, self.eps)
         if self.consistent_rms is None:
             length = math.sqrt(max(1, rows / cols)) * norm(orthogonal, PER_MATRIX)
         else:
             length = self.consistent_rms * math.sqrt(rows * cols)
-        direction = length * divide(normalised, norm(normalised, PER_MATRIX))
-        return self._moved(param, direction, leaf), {"mu": mu, "nu": neurons.from_matrices(nu)}
+        return self._moved(param, length * normalised, leaf), {"mu": mu, "nu": nu}
 
 
-def _neurons(axes: Axes) -> Axes:
+def even_rows(
+    x: Matrices, nu: Array, axes: Axes, b2: Scalar, eps: Scalar
+) -> tuple[Matrices, Array]:
+    """Each row over its running root mean square, at norm 1 for the matrix; and the new `nu`."""
+    squares = jnp.mean(abs2(x), 2, keepdims=True)
+    nu = average(neurons(axes).to_matrices(nu), squares, b2)
+    x = divide(x, safe_sqrt(nu) + eps)
+    return divide(x, norm(x, PER_MATRIX)), neurons(axes).from_matrices(nu)
+
+
+def neurons(axes: Axes) -> Axes:
     """The axes of an array with one entry for each row of each matrix."""
     splits = axes.splits or (1,) * len(axes.shape)
     shape = tuple(splits[a] if a in axes.inputs else n for a, n in enumerate(axes.shape))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from .._engine import Axes, Hyper, Leaf, hyper, option
 from .._math import Tensor, average, divide, norm, sign, with_decay
-from .matrix import PER_MATRIX, Matrices
+from .matrix import Matrices
 from .mixed import AbstractMixedRule
-from .muon import MuonState, _newton_schulz, _quintics
+from .muon import MuonState, newton_schulz
 
 
 class Scion(AbstractMixedRule[MuonState]):
@@ -90,5 +90,5 @@ class Scion(AbstractMixedRule[MuonState]):
         # Equinox puts the channels first among the inputs, and Flax, with outputs_last, last.
         positions = axes.inputs[1:] if axes.outputs < axes.inputs else axes.inputs[:-1]
         kernel = math.prod(axes.shape[axis] for axis in positions)
-        x = _newton_schulz(divide(x, norm(x, PER_MATRIX)), _quintics("standard", self.ns_steps))
+        x = newton_schulz(x, "standard", self.ns_steps, 0.0)
         return math.sqrt(rows / cols / kernel) * x
