@@ -131,7 +131,7 @@ def tune(task: Task) -> tuple[float, float]:
 
 def shortest(task: Task, target: float) -> int:
     """The steps of the preset's shortest schedule that reaches `target`, or of its longest."""
-    ladder, at = [round(share * task.steps) for share in LENGTHS], LENGTHS.index(0.4)
+    ladder, at = [round(share * task.steps) for share in LENGTHS], LENGTHS.index(0.45)
 
     def reaches(at: int) -> bool:
         return statistics.mean(task.losses(preset, ladder[at])) <= target

@@ -53,7 +53,7 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
         rule = QHAdam(**settings(0.018, 1), b1=0.88, b2=0.99, momentum_share=0.64, no_decay=vectors)
         return ScaleRatesByWidth(rule, 64, exponent=0.5, exclude=exclude)
 
-    hidden = Role.MATRIX, WhitenedMuon(**settings(0.075, 1.5), max_precond_dim=4096)
+    hidden = Role.MATRIX, WhitenedMuon(**settings(0.08, 1.5), max_precond_dim=4096)
     if head is None:
         groups = Groups(hidden=hidden, rest=adam())
     else:
