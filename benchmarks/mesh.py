@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import eqopt
 
-RULES = eqopt.Muon, eqopt.NorMuon, eqopt.SOAP, eqopt.Shampoo
+RULES = eqopt.Muon, eqopt.NorMuon, eqopt.WhitenedMuon, eqopt.SOAP, eqopt.Shampoo
 MODELS = {
     "16 equal matrices": [(256, 256)] * 16,
     "A transformer of 4 blocks": [(768, 256), (256, 256), (1024, 256), (256, 1024)] * 4,

@@ -33,6 +33,8 @@ SETTINGS = {
     "Monitor": lambda cls: cls(Adam(0.05)),
     "OuterMomentum": lambda cls: cls(Adam(0.05)),
     "ScaleRates": lambda cls: cls(Adam(0.1), {"*": 0.5}),
+    "ScaleRatesByWidth": lambda cls: cls(Adam(0.05), 2),
+    "QHAdam": lambda cls: cls(0.05, b1=0.9),
     "Adadelta": lambda cls: cls(1.0, eps=1e-4),
     "Adagrad": lambda cls: cls(0.3),
     "DAdaptAdamW": lambda cls: cls(),
@@ -49,7 +51,7 @@ SETTINGS = {
     "ScheduleFreeSGD": lambda cls: cls(0.2),
 }
 
-MATRIX_RULES = {"Muon", "NorMuon", "SOAP", "Shampoo"}
+MATRIX_RULES = {"Muon", "NorMuon", "WhitenedMuon", "SOAP", "Shampoo"}
 
 OPTIMIZERS = [
     name

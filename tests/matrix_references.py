@@ -43,6 +43,23 @@ def authors_normuon(w, grads, rate, decay):
         yield w
 
 
+def whitened_muon(w, grads, rate, decay):
+    """With a symmetric root for the Cholesky factor, which must give the same step."""
+    m = v = r = 0
+    for t, g in enumerate(grads):
+        m = 0.92 * m + 0.08 * g
+        if t % 10 == 0:
+            r = 0.7 * r + 0.3 * h(g) @ g
+            values, vectors = np.linalg.eigh(r)
+            root = vectors * (values / values.mean() + 0.6) ** -0.5 @ h(vectors)
+        o = orthogonalised((0.76 * m + 0.24 * g) @ root) @ root
+        v = 0.95 * v + 0.05 * np.mean(abs(o) ** 2, axis=1, keepdims=True)
+        n = o / (np.sqrt(v) + 1e-8)
+        now = rate[t] if np.ndim(rate) else rate
+        w = w - now * (len(w) ** 0.5 * n / np.linalg.norm(n) + decay * w)
+        yield w
+
+
 def soap(w, grads, rate, decay, rotated=(True, True), shampoo_beta=0.95):
     """Algorithms 3 and 4 of Vyas et al., with eigenvectors kept in descending order."""
     m, v = np.zeros_like(w), np.zeros(w.shape)

@@ -16,7 +16,7 @@ from benchmarks.mesh import compiled_step, flops
 from .support import assert_close, random_problem, trajectory
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-RULES = [eqopt.Muon, eqopt.NorMuon, slow(eqopt.SOAP), slow(eqopt.Shampoo)]
+RULES = [eqopt.Muon, eqopt.NorMuon, *map(slow, (eqopt.WhitenedMuon, eqopt.SOAP, eqopt.Shampoo))]
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute)(?:-start)?\(")
 
 

@@ -23,7 +23,7 @@ from .support import (
 )
 
 KEY = jax.random.key(0)
-RULES = [eqopt.Muon, eqopt.NorMuon, eqopt.SOAP, eqopt.Shampoo]
+RULES = [eqopt.Muon, eqopt.NorMuon, eqopt.WhitenedMuon, eqopt.SOAP, eqopt.Shampoo]
 FACTORISING = [eqopt.SOAP, eqopt.Shampoo]
 
 
@@ -94,6 +94,7 @@ def case(rule, options, reference, reference_options, shape, dtype, tolerance):
 
 PAPERS_NORMUON = (eqopt.NorMuon, {"nesterov": False, "consistent_rms": 0.2}, references.normuon, {})
 AUTHORS_NORMUON = (eqopt.NorMuon, {"bias_correction": False}, references.authors_normuon, {})
+WHITENED_MUON = (eqopt.WhitenedMuon, {}, references.whitened_muon, {})
 PLAIN_SOAP = (eqopt.SOAP, {}, references.soap, {})
 PLAIN_SHAMPOO = (eqopt.Shampoo, {}, references.shampoo, {})
 ONE_SIDED_SOAP = (
@@ -118,6 +119,8 @@ SHAMPOO_ON_SGD = (eqopt.Shampoo, {"graft": "sgd"}, references.shampoo, {"graft":
         case(*PAPERS_NORMUON, (6, 4), np.float32, 1e-5),
         case(*PAPERS_NORMUON, (3, 7), np.complex128, 1e-10),
         case(*AUTHORS_NORMUON, (6, 4), np.float32, 1e-5),
+        case(*WHITENED_MUON, (6, 4), np.float32, 1e-5),
+        case(*WHITENED_MUON, (3, 7), np.complex128, 1e-10),
         case(*PLAIN_SOAP, (5, 4), np.float32, 1e-5),
         case(*PLAIN_SOAP, (4, 5), np.complex128, 1e-10),
         case(*ONE_SIDED_SOAP, (7, 4), np.float64, 1e-10),

@@ -112,6 +112,11 @@ LAYOUTS = {name: lambda name=name: plain(build(name)) for name in OPTIMIZERS} | 
     ),
     "axes": lambda: plain(eqopt.NorMuon(0.1), weights((2, 3, 4)), axes={"w": "stack in 2*out"}),
     "to-optax": injected,
+    "preset": lambda: plain(
+        eqopt.presets.transformer(9, head="head"),
+        dict.fromkeys(("w", "head", "table"), weights()["w"]),
+        roles={"w": eqopt.Role.MATRIX, "table": eqopt.Role.EMBEDDING},
+    ),
 }
 
 # Models of which less trains than did when their files were written.

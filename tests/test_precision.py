@@ -111,6 +111,7 @@ def test_one_huge_gradient_entry_spoils_neither_the_state_nor_its_neighbours(sta
 
 SQUARING = "Adadelta Adafactor Adagrad AdaBelief Adamax Adan AdEMAMix ADOPT AMSGrad FTRL LAMB"
 SQUARING += " Muon NorMuon NovoGrad Prodigy RAdam RMSProp ScheduleFreeAdamW Shampoo SM3 SOAP Yogi"
+SQUARING += " QHAdam WhitenedMuon"
 
 
 @pytest.mark.slow

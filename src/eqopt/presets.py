@@ -34,7 +34,7 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
         model, opt = opt.step(grads, model)
         ```
     """
-    if not is_real(total_steps) or total_steps % 1 or total_steps < 1:
+    if not is_real(total_steps) or not 1 <= total_steps < math.inf or total_steps % 1:
         raise ValueError(f"total_steps must be a whole number above 0, not {show(total_steps)}.")
     if not is_traced(rate_scale) and not (is_real(rate_scale) and 0 < rate_scale < math.inf):
         raise ValueError(f"rate_scale must be a finite number above 0, not {show(rate_scale)}.")

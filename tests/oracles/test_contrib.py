@@ -1,4 +1,4 @@
-"""MARS, Scion and Kron against pytorch-optimizer and psgd-jax, over 100 steps in float64."""
+"""MARS, QHAdam, Scion and Kron against pytorch-optimizer and psgd-jax, over 100 steps in float64."""
 
 import functools
 import sys
@@ -41,6 +41,16 @@ def test_mars_follows_pytorch_optimizer(size):
     grads, options = jax.tree.map(lambda x: size * x, grads), {"weight_decay": 0.1, "eps": 0.0}
     theirs = functools.partial(pytorch_optimizer.MARS, optimize_1d=True, foreach=False, **options)
     path, _ = trajectory(eqopt.MARS(**options), params, grads)
+    assert_close(path, torch_trajectory(theirs, params, grads), 1e-9)
+
+
+def test_qhadam_follows_pytorch_optimizer(monkeypatch):
+    """It would keep its bias corrections in float32."""
+    monkeypatch.setattr(torch, "float32", torch.float64)
+    params, grads = random_problem(np.float64, SHAPES)
+    options = {"betas": (0.95, 0.999), "nus": (0.7, 1.0), "weight_decouple": True}
+    theirs = functools.partial(pytorch_optimizer.QHAdam, lr=0.01, weight_decay=0.1, **options)
+    path, _ = trajectory(eqopt.QHAdam(0.01, b1=0.95, weight_decay=0.1), params, grads)
     assert_close(path, torch_trajectory(theirs, params, grads), 1e-9)
 
 
