@@ -1,4 +1,4 @@
-"""MARS, QHAdam, Scion and Kron against pytorch-optimizer and psgd-jax, over 100 steps in float64."""
+"""MARS, QHAdam, Scion and Kron against pytorch-optimizer and psgd-jax: 100 steps in float64."""
 
 import functools
 import sys

@@ -23,42 +23,42 @@ constexpr int kAhead = 512;          // entries to prefetch
 constexpr int64_t kPiece = 1 << 16;  // entries that a thread takes at a time
 
 // `x` is the latest result, `a` and `b` are slots, and `index` is the first entry's.
-#define INSTRUCTIONS(X)                              \
-  X(copy, x)                                         \
-  X(add, x + a)                                      \
-  X(sub, x - a)                                      \
-  X(sub_from, a - x)                                 \
-  X(mul, x * a)                                      \
-  X(add_product, x + a * b)                          \
-  X(mul_add, x * a + b)                              \
-  X(div, x / a)                                      \
-  X(div_into, a / x)                                 \
-  X(max, maximum(x, a))                              \
-  X(min, minimum(x, a))                              \
-  X(sqrt, root(x))                                   \
-  X(sign, sign(x))                                   \
-  X(round, nearest(x))                               \
-  X(floor, below(x))                                 \
-  X(lt, x < a)                                       \
-  X(le, x <= a)                                      \
-  X(gt, x > a)                                       \
-  X(ge, x >= a)                                      \
-  X(eq, x == a)                                      \
-  X(ne, x != a)                                      \
-  X(select, I(x) < 0 ? b : a)                        \
-  X(kept_unless, I(a) < 0 ? b : x)                   \
-  X(kept_if, I(a) < 0 ? x : b)                       \
-  X(and, I(x) & I(a))                                \
-  X(or, I(x) | I(a))                                 \
-  X(xor, I(x) ^ I(a))                                \
-  X(int_sub, U(x) - U(a))                            \
-  X(int_eq, I(x) == I(a))                            \
-  X(from_int, to_float(I(x)))                        \
-  X(to_int16, U(to_short(x)) << 16)                    \
-  X(to_bfloat16, to_bfloat16(x))                     \
-  X(from_float16, from_float16(U(x) >> 16))                \
-  X(to_float16, to_float16(x) << 16)                       \
-  X(squarable, squarable(x))                         \
+#define INSTRUCTIONS(X)                                                 \
+  X(copy, x)                                                            \
+  X(add, x + a)                                                         \
+  X(sub, x - a)                                                         \
+  X(sub_from, a - x)                                                    \
+  X(mul, x * a)                                                         \
+  X(add_product, x + a * b)                                             \
+  X(mul_add, x * a + b)                                                 \
+  X(div, x / a)                                                         \
+  X(div_into, a / x)                                                    \
+  X(max, maximum(x, a))                                                 \
+  X(min, minimum(x, a))                                                 \
+  X(sqrt, root(x))                                                      \
+  X(sign, sign(x))                                                      \
+  X(round, nearest(x))                                                  \
+  X(floor, below(x))                                                    \
+  X(lt, x < a)                                                          \
+  X(le, x <= a)                                                         \
+  X(gt, x > a)                                                          \
+  X(ge, x >= a)                                                         \
+  X(eq, x == a)                                                         \
+  X(ne, x != a)                                                         \
+  X(select, I(x) < 0 ? b : a)                                           \
+  X(kept_unless, I(a) < 0 ? b : x)                                      \
+  X(kept_if, I(a) < 0 ? x : b)                                          \
+  X(and, I(x) & I(a))                                                   \
+  X(or, I(x) | I(a))                                                    \
+  X(xor, I(x) ^ I(a))                                                   \
+  X(int_sub, U(x) - U(a))                                               \
+  X(int_eq, I(x) == I(a))                                               \
+  X(from_int, to_float(I(x)))                                           \
+  X(to_int16, U(to_short(x)) << 16)                                     \
+  X(to_bfloat16, to_bfloat16(x))                                        \
+  X(from_float16, from_float16(U(x) >> 16))                             \
+  X(to_float16, to_float16(x) << 16)                                    \
+  X(squarable, squarable(x))                                            \
   X(uniform, to_float(I(finished(noise(index, U(x))) >> 8)) * 0x1p-24f) \
   X(dither, dither(x, noise(index, U(a))))
 
@@ -124,9 +124,12 @@ void interpret(const Work& work, const Stream* streams, float** slots, int movin
   for (int64_t first = start; first < start + n; first += kTile) {
     for (const auto& [s, width] : work.fetched) {
       const char* ahead = streams[s].data + (first + kAhead) * width;
-      __builtin_prefetch(ahead);
-      if (width > 1) for (int i = 1; i < kTile / 32; i++) __builtin_prefetch(ahead + 64 * i);
-      if (width > 2) for (int i = kTile / 32; i < kTile / 16; i++) __builtin_prefetch(ahead + 64 * i);
+      const auto fetch = [&](int line, int end) {
+        for (; line < end; line++) __builtin_prefetch(ahead + 64 * line);
+      };
+      fetch(0, 1);  // constant bounds, so that each loop unrolls
+      if (width > 1) fetch(1, kTile / 32);
+      if (width > 2) fetch(kTile / 32, kTile / 16);
     }
     const Instruction* now = code;
     goto* labels[now->entry];
