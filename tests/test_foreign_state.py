@@ -285,3 +285,13 @@ def test_what_pytorch_has_no_place_for_is_an_error():
         export_torch_state(eqopt.RMSProp(0.1).init(PARAMS), ["a", "b"])
     with pytest.raises(TypeError, match="frozen"):
         import_torch_state(eqopt.Adam(0.1).init(PARAMS, frozen="a"), torch_adam(), ["a", "b"])
+
+
+def test_in_mid_accumulation_with_a_frozen_part():
+    params = {"matrix": jnp.ones((2, 2)), "vector": jnp.ones(2)}
+    split = optax.multi_transform({"a": optax.sgd(0.5), "b": optax.set_to_zero()}, LABELS)
+    tx = optax.MultiSteps(split, 2)
+    _, state = tx.update(jax.tree.map(lambda x: 3 * x, params), tx.init(params), params)
+    opt = eqopt.MultiSteps(eqopt.SGD(0.5), 2).init(params, frozen="vector")
+    new, _ = import_optax_state(opt, state).step(params, params)
+    assert_same_bits(new, {"matrix": jnp.zeros((2, 2)), "vector": jnp.ones(2)})

@@ -114,7 +114,7 @@ LAYOUTS = {name: lambda name=name: plain(build(name)) for name in OPTIMIZERS} | 
     "to-optax": injected,
     "preset": lambda: plain(
         eqopt.presets.transformer(9, head="head"),
-        dict.fromkeys(("w", "head", "table"), weights()["w"]),
+        {name: weights()["w"] for name in ("w", "head", "table")},
         roles={"w": eqopt.Role.MATRIX, "table": eqopt.Role.EMBEDDING},
     ),
 }

@@ -99,3 +99,14 @@ def test_rates_by_width():
     for name, rates in (expected | {"head": [1, 1], "conv": [0.25, 1]}).items():
         for move, rate in zip(jax.tree.leaves(moves[name]), rates, strict=True):
             np.testing.assert_allclose(move, rate, rtol=1e-6)
+
+
+def test_a_model_without_an_embedding():
+    model = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
+    summary = transformer(10, head=lambda m: m.layers[-1]).init(model).summary()
+    assert summary.count("WhitenedMuon") == 1
+
+
+def test_plain_arrays_are_asked_for_their_roles():
+    with pytest.raises(ValueError, match="roles="):
+        transformer(10, head="head").init({"w": jnp.ones((2, 2)), "head": jnp.ones((2, 2))})

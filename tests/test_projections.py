@@ -116,3 +116,8 @@ def test_on_cannot_reach_into_another_group():
     opt = eqopt.Groups(first=("a", Projected(SGD(1), NonNegative(), "b")), rest=SGD(1))
     with pytest.raises(ValueError, match="no parameter of its own"):
         opt.init({"a": jnp.ones(2), "b": jnp.ones(2)})
+
+
+def test_a_tree_of_bounds_is_shown_the_way():
+    with pytest.raises(TypeError, match="nest"):
+        eqopt.projections.Box({"a": 0.0}, {"a": 1.0})

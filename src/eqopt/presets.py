@@ -23,6 +23,9 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
     Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at rates that follow each
     layer's width and the length of the run. Print the result to see the recipe.
 
+    It goes by each parameter's `Role`. For arrays that no Equinox or Flax NNX layer owns, give
+    `init` their `roles=`, and their `axes=` unless they are `(..., out, in)`.
+
     Args:
         total_steps: The number of updates in the run. The rates reach zero there.
         head: A selector for the output layer, or `None` if that is tied to the embedding.

@@ -43,6 +43,11 @@ class AbstractProjection(Tunable):
 
 
 def _as_bound(bound: ArrayLike) -> Any:
+    if isinstance(bound, dict | eqx.Module):
+        raise TypeError(
+            "A bound is a number or an array, not a tree. To give parameters bounds of their own, "
+            "nest: Projected(Projected(opt, Box(0, 3), on='a'), Box(0, 1), on='b')."
+        )
     return bound if isinstance(bound, jax.Array) else np.array(bound, np.float64)
 
 

@@ -49,8 +49,7 @@ def selector(*, labelled: bool = False) -> Any:
     A formula asks `leaf.selected("field")`; `no_decay` also decides `leaf.decays`.
 
     Args:
-        labelled: It holds `(label, selector)` pairs instead, each of which must match
-            something. Errors name the label.
+        labelled: It holds `(label, selector)` pairs instead. Errors name the label.
     """
 
     def as_labelled(pairs: Any) -> tuple:

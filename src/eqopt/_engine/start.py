@@ -112,7 +112,7 @@ class _Builder:
         for field in arguments(template):
             value = getattr(template, field.name)
             if field.metadata.get("labelled"):
-                found[field.name] = tuple((k, select(x, k, required=True)) for k, x in value)
+                found[field.name] = tuple((k, select(x, k)) for k, x in value)
             elif field.metadata.get("selector") and value is not None:
                 found[field.name] = select(value, label_of(template, field.name))
         return found

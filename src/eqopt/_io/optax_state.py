@@ -220,6 +220,9 @@ def import_optax_state(opt: AnyPart, opt_state: object) -> AnyPart:
             # At age 0, a slot that holds the first weights would take the current ones.
             age = max(count or int(opt.count), len(part._plan.from_weights) > 0)
             ages[prefix, name] = next((int(found[key]) for key in _COUNTS if key in found), age)
+    # optax gathers gradients for frozen parameters too, only to discard them.
+    for name in opt._layout.params.keys() - opt._layout.trainable.keys():
+        _taken(offers[name], ("MultiSteps",))
     complain(
         f"This {type(opt).__name__} has no place for the optax state's",
         _leftovers(offers),

@@ -8,6 +8,11 @@ from .refusals import USES_LOSS
 
 _ONE_COUNT = "the groups would no longer share one count"
 
+_NOTHING_PICKED = (
+    "Its selector picks nothing that trains. An array that no Equinox layer owns has a role "
+    "only if you declare it, with init(model, roles=...)."
+)
+
 
 class Groups(AbstractWrapper[Any]):
     """Give each group of parameters its own optimizer. The first match wins.
@@ -65,9 +70,8 @@ class Groups(AbstractWrapper[Any]):
         inner, taken = {}, set()
         for name, chosen in self._groups():
             if not (own := set(chosen) - taken):
-                raise ValueError(
-                    f"Group {name} matches no parameter. Earlier groups took all that it picks."
-                )
+                cause = "Earlier groups took all that it picks." if chosen else _NOTHING_PICKED
+                raise ValueError(f"Group {name} matches no parameter. {cause}")
             inner[name] = ctx.init(self.inner[name], own)
             taken |= own
         left = [name for name in params if name not in taken]

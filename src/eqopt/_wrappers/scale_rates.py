@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._engine import AbstractWrapper, Context, Inner, Selector, as_pairs, selector
+from .._engine import AbstractWrapper, Context, Inner, Role, Selector, as_pairs, selector
 from .._math import Flag, Named, is_real, is_traced, is_whole, show, widened
 from .._math.control import held_if
 
@@ -25,7 +25,7 @@ class ScaleRates(AbstractWrapper[Inner]):
     A rule that is not `elementwise` takes arrays along stack axes only.
 
     Attributes:
-        factors: By glob, or by position (`"#0"`) for any other selector. They are array
+        factors: By glob, by role (`"Role.BIAS"`), or else by position (`"#0"`). They are array
             leaves, so they are saved, and can be swept, learnt, or set with `eqx.tree_at`.
 
     Example:
@@ -52,7 +52,8 @@ class ScaleRates(AbstractWrapper[Inner]):
     ):
         keyed = {}
         for index, (chosen, x) in enumerate(as_pairs(factors, "ScaleRates' factors")):
-            key = chosen if isinstance(chosen, str) and chosen not in keyed else f"#{index}"
+            key = repr(chosen) if isinstance(chosen, Role) else chosen
+            key = key if isinstance(key, str) and key not in keyed else f"#{index}"
             keyed[key] = chosen, _as_factor(x, chosen)
         self.inner = inner
         self.factors = {key: x for key, (_, x) in keyed.items()}
