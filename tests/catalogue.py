@@ -32,7 +32,7 @@ SETTINGS = {
     "LevenbergMarquardt": lambda cls: cls(),
     "Monitor": lambda cls: cls(Adam(0.05)),
     "OuterMomentum": lambda cls: cls(Adam(0.05)),
-    "ScaleRates": lambda cls: cls(Adam(0.1), {"*": 0.5}),
+    "ScaleRates": lambda cls: cls(Adam(0.1), {eqopt.Role.OTHER: 0.5}),
     "ScaleRatesByWidth": lambda cls: cls(Adam(0.05), 2),
     "QHAdam": lambda cls: cls(0.05, b1=0.9),
     "Adadelta": lambda cls: cls(1.0, eps=1e-4),

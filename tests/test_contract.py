@@ -13,4 +13,5 @@ from .support import quick_first
 def test_contract(name):
     # Hyperball cannot leave its sphere for the minimum; test_modifiers.py gives it one on it.
     skip = ["converges"] * (name == "Hyperball")
+    skip += ["differentiates"] * (name == "LevenbergMarquardt")  # it refuses, for minimize's sake
     check_optimizer(build(name), matrices_only=name in MATRIX_RULES, skip=skip)

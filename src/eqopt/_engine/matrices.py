@@ -41,7 +41,8 @@ def step_on_mesh(
     if not all(views.values()):
         return None
 
-    state, alike = rule._plan.unpacked(rule.state), dict[Hashable, list[str]]()
+    state: dict[str, Any] = rule._plan.unpacked(rule.state)  # whose slots are exact
+    alike = dict[Hashable, list[str]]()
     for name, leaf in leaves.items():
         kind = views[name][None].matrix_shape[1:], params[name].dtype, leaf.role, leaf.selectors
         alike.setdefault((kind, rule._plan.cohorts.get(name)), []).append(name)

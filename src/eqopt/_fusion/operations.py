@@ -1,6 +1,7 @@
 """What the kernel can do, as a translation of single equations into its instructions."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ _ALL, _ALL_BUT_SIGN = (np.int32(x).tobytes() for x in (-1, 2**31 - 1))
 
 _BINARY = "add", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge", "eq", "ne"
 _BITWISE = {name: (name, 0, 1) for name in ("and", "or", "xor")} | {"not": ("xor", 0, _ALL)}
-_BY_DTYPE: dict[str, dict[str, Expression]] = {
+_BY_DTYPE: dict[str, Mapping[str, Expression]] = {
     "float32": {name: (name, 0, 1) for name in _BINARY}
     | {name: (name, 0) for name in ("sqrt", "sign", "floor")}
     | {

@@ -66,7 +66,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) -> Sequenc
 
 def _not_donated(operands: Sequence[Any]) -> list[int]:
     """The positions of the operands that are arguments of the whole program, and not donated."""
-    function = mlir.ir.InsertionPoint.current.block.owner
+    function = mlir.ir.InsertionPoint.current.block.owner  # pyright: ignore[reportAttributeAccessIssue]
     attributes = function.attributes
     if "sym_name" not in attributes or attributes["sym_name"].value != "main":
         return []

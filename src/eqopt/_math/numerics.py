@@ -48,7 +48,7 @@ def _safe_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
     return root, tangents[0] * divide(jnp.full_like(root, 0.5), root)
 
 
-def divide(x: Array, y: Array, otherwise: float = 0) -> Array:
+def divide(x: Array | float, y: Array, otherwise: float = 0) -> Array:
     """`x / y`, but `otherwise` where `y` is zero."""
     return jnp.where(y == 0, otherwise, x / jnp.where(y == 0, 1, y))
 

@@ -73,7 +73,7 @@ class BFGS(AbstractSearch, AbstractTreeRule[StoredGradient]):
             )
         return super().start(params, ctx).evolve(_inverse_hessian=jnp.eye(x.size, dtype=x.dtype))
 
-    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         rule = super().carry_from(old, fresh, changed)
         if fresh or changed or old._inverse_hessian.shape != self._inverse_hessian.shape:
             return rule.evolve(_pairs=self._pairs, _inverse_hessian=self._inverse_hessian)

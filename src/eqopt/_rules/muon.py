@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
@@ -76,7 +75,7 @@ def newton_schulz(x: Matrices, coeffs: str | _Quintic, steps: int, eps: Scalar |
         return factor @ x if is_wide else x @ factor, None
 
     for _, alike in itertools.groupby([quintics[:1], *later], len):
-        x, _ = lax.scan(on_one_gram, x, np.array(list(alike), x.dtype))
+        x, _ = lax.scan(on_one_gram, x, jnp.array(list(alike), x.dtype))
     return x
 
 

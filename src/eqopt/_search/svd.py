@@ -56,7 +56,7 @@ def _rotated(rows: Float[Array, "n 2*n"]) -> Float[Array, "n 2*n"]:
         return jnp.where(index == pair[1], (cos * (q + tan * p))[None], rows), is_skew
 
     def sweep(carry: tuple) -> tuple:
-        rows, was_skew = lax.scan(rotate, carry[0], pairs)
+        rows, was_skew = lax.scan(rotate, carry[0], jnp.asarray(pairs))
         return rows, jnp.where(jnp.any(was_skew), carry[1] - 1, 0)
 
     pairs = np.array(list(itertools.combinations(range(n), 2)), np.int32).reshape(-1, 2)

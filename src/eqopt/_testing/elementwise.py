@@ -28,7 +28,7 @@ class _RateByRow(AbstractWrapper):
 def check_elementwise(template: Any) -> None:
     for _, part in parts(template):
         if part._is_leafwise and is_elementwise(part) and not having(part, "whole_tree"):
-            rule = Chain(part, SGD(0.1)) if isinstance(part, AbstractTransform) else part
+            rule: Any = Chain(part, SGD(0.1)) if isinstance(part, AbstractTransform) else part
             _check(_RateByRow(rule), type(part).__name__)
 
 

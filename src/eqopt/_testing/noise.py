@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import random_bits_p
 from jaxtyping import Array
@@ -78,5 +79,5 @@ def _watched(params: Named, opt: Any) -> tuple[Named, list[list[bytes]]]:
 
 
 def _bytes(x: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    is_key = jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()

@@ -33,7 +33,7 @@ def residuals(params: PyTree) -> list[Array]:
 
     def scaled(x: Array) -> Array:
         curvature = np.linspace(0.5, 1, x.size).reshape(x.shape)
-        return np.sqrt(curvature).astype(x.dtype) * (x - 0.25)
+        return (x - 0.25) * np.sqrt(curvature).astype(x.dtype)
 
     return [scaled(widened(x)) for x in jax.tree.leaves(params) if eqx.is_inexact_array(x)]
 
@@ -45,7 +45,7 @@ def loss(params: PyTree) -> Scalar:
 
 def loss_for(opt: Any, pick: Pick = whole) -> Callable[[PyTree], Scalar]:
     if having(opt, "residuals"):
-        return LeastSquares(lambda params: residuals(pick(params)))
+        return LeastSquares(lambda params: (residuals(pick(params)), np.float32(1e-10)))
     return lambda params: loss(pick(params))
 
 

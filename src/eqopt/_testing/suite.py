@@ -72,7 +72,10 @@ class Suite:
         """Forward and reverse derivatives agree and are finite, also where a gradient is zero."""
 
         def step(carry: tuple, _: None) -> tuple[tuple, None]:
-            return advance(*carry, lambda x: x["w"] if self._matrices_only else x["w"][1:]), None
+            params, opt = carry
+            return advance(
+                params, opt, lambda x: x["w"] if self._matrices_only else x["w"][1:]
+            ), None
 
         def outcome(params: Named, factor: Scalar) -> Scalar:
             opt = self._with_rate_times(factor).init(params)

@@ -87,7 +87,7 @@ class ScaleRates(AbstractWrapper[Inner]):
     def _rates(self, params: Named) -> Named:
         rates = {}
         for key, names, factor in self._matches():
-            for name in filter(params.__contains__, names):
+            for name in (name for name in names if name in params):
                 shape = params[name].shape
                 fits = (n in (1, size) for n, size in zip(factor.shape, shape, strict=False))
                 if factor.ndim > len(shape) or not all(fits):
