@@ -6,8 +6,8 @@
 
 `tune` searches AdamW's rate and b1 on one seed. `compare` finds, on three other seeds, the
 shortest schedule on which the preset's mean loss is no higher. Both look at losses only, so
-the machine may be busy, and both keep each run in a file and never repeat one. `time` trains
-those two schedules in turn and prints the table. It needs a quiet machine.
+the machine may be busy, and both keep each run in a file and never repeat one. `time` times
+bursts of each in turn, and scales them to those schedules. It needs a quiet machine.
 """
 
 import argparse
@@ -38,6 +38,7 @@ MODELS = {
     "F": (Size(depth=2, width=80, heads=2, context=48, batch=32, style="gpt2", words=4000), 450),
 }
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
+BURST, ROUNDS = 20, 9  # of timing. A burst holds whole periods of the preset's refresh.
 
 RATES = tuple(float(f"{1e-4 * 2 ** (i / 2):.2g}") for i in range(24))
 MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98)
@@ -97,6 +98,8 @@ class Task:
         model = Transformer(self.corpus.vocabulary, self.size, jax.random.key(seed))
         data = batches(self.corpus.train, self.size, steps, seed)[:stop]
         run = train(model, build(model, steps, *settings), data)
+        if stop:
+            return math.nan, run.seconds
         loss = validation_loss(run.opt.eval_params(run.model), self.corpus, self.size)
         return loss if math.isfinite(loss) else math.inf, run.seconds
 
@@ -166,10 +169,16 @@ def sensitivity(task: Task) -> dict[str, str]:
 
 def timing(task: Task, row: dict[str, Any]) -> dict[str, str]:
     runs = (OptaxAdamW, task.steps, *row["AdamW's rate, b1"]), (preset, row["Preset's steps"])
-    compiling = [task.run(build, 0, *rest, stop=1)[1] for build, *rest in runs]
+    compiling = [task.run(build, 0, *rest, stop=2)[1] for build, *rest in runs]
     # The two take turns, so that a drift in the machine's speed falls on both alike.
-    rounds = [[task.run(build, seed, *rest)[1] for build, *rest in runs] for seed in SEEDS[:1]]
-    adamw, ours = map(statistics.mean, zip(*rounds, strict=True))
+    rounds = [
+        [
+            task.run(build, 0, steps, *rest, stop=BURST)[1] * steps / BURST
+            for build, steps, *rest in runs
+        ]
+        for _ in range(ROUNDS)
+    ]
+    adamw, ours = map(statistics.median, zip(*rounds, strict=True))
     return {
         "Seconds: AdamW, preset": f"{adamw:.1f}, {ours:.1f}",
         "Speed-up": f"{adamw / ours:.2f}x",
