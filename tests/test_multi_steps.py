@@ -172,3 +172,11 @@ def test_on_several_devices(how, averaged):
 def test_finite_gradients_cannot_overflow_the_mean():
     opt = SkipNonFinite(MultiSteps(eqopt.Chain(eqopt.ClipByGlobalNorm(1), SGD(1)), 2))
     assert_close(trajectory(opt, jnp.zeros(()), jnp.full(2, 3e38))[0][-1], -1.0, 1e-6)
+
+
+def test_a_micro_step_copies_nothing(optimized):
+    params = [jnp.ones((256, 256)) for _ in range(3)]
+    opt = eqopt.MultiSteps(eqopt.AdamW(0.1), 4).init(params)
+    step = jax.jit(lambda grads, params, opt: opt.step(grads, params), donate_argnums=(1, 2))
+    memory = step.lower(params, params, opt).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < params[0].nbytes

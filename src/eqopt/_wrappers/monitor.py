@@ -64,8 +64,6 @@ class Monitor(AbstractWrapper[Inner]):
                 readings[name] = _read_small(*arrays)
             else:
                 readings[name] = _read_large(*arrays, applied)
-                # Never true, but XLA now reads the old weights first, rather than copy them.
-                moved[name] = jnp.where(readings[name].update_norm < 0, old, moved[name])
         return moved, self._noting(readings).evolve(inner=inner), applied
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
@@ -86,13 +84,14 @@ def _read_small(grad: Tensor, old: Tensor, new: Tensor) -> Reading:
 
 def _read_large(grad: Tensor, old: Tensor, new: Tensor, applied: Flag) -> Reading:
     """One pass for each norm, and more only where a sum of squares is out of range."""
-    grad_norm, squares = global_norm([grad]), jnp.sum(abs2(new - old))
+    step = new - old  # made along with `new`, so that `old` need not be copied
+    grad_norm, squares = global_norm([grad]), jnp.sum(abs2(step))
     info = jnp.finfo(squares.dtype)
     is_out_of_range = (squares < float(info.tiny / info.eps**2)) | (squares == jnp.inf)
     return Reading(
         grad_norm,
         run_if(~jnp.isfinite(grad_norm), lambda _: _count_nonfinite(grad), jnp.int32(0)),
-        run_if(applied & is_out_of_range, lambda _: _norm(new - old), jnp.sqrt(squares)),
+        run_if(applied & is_out_of_range, lambda _: _norm(step), jnp.sqrt(squares)),
         global_norm([new]),
     )
 

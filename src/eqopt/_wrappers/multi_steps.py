@@ -88,7 +88,9 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         params, inner, applied = ctx.run(
             self.inner, gathered, params, is_full, value=value, weight=passed
         )
-        emptied = run_if(is_full, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
+        # The count is never negative. Waiting for it, XLA empties the sums in place of copies.
+        is_spent = is_full & (inner.count >= 0)
+        emptied = run_if(is_spent, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
 
         waiting = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}
         waiting = select(accepted, waiting, {name: getattr(self, name) for name in waiting})
