@@ -46,6 +46,7 @@ def memory_table() -> str:
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:
+    comparisons = [c for c in comparisons if not c.peer.startswith("itself")]  # growth, not speed
     low, median, high = np.transpose([c.speedup for c in comparisons])
     rows = np.arange(len(comparisons))
     figure, axes = plt.subplots(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
