@@ -72,7 +72,7 @@ def test_the_first_group_wins_and_layers_can_decay():
 def test_bad_groups():
     with pytest.raises(ValueError, match=r"in no group: layers\.0\.bias"):
         Groups(weights=(Role.MATRIX, SGD(1))).init(mlp())
-    with pytest.raises(ValueError, match=r"Group norms.*nearest names"):
+    with pytest.raises(ValueError, match=r"Group norms.*none of layers\.0.*roles="):
         Groups(norms=(Role.NORM, SGD(1)), rest=SGD(1)).init(mlp())
     with pytest.raises(ValueError, match="Earlier groups"):
         Groups(all=("*", SGD(1)), late=(Role.BIAS, SGD(1))).init(mlp())

@@ -8,10 +8,7 @@ from .refusals import USES_LOSS
 
 _ONE_COUNT = "the groups would no longer share one count"
 
-_NOTHING_PICKED = (
-    "Its selector picks nothing that trains. An array that no Equinox layer owns has a role "
-    "only if you declare it, with init(model, roles=...)."
-)
+_DECLARE = "An array that no Equinox layer owns has only the role that init(roles=...) gives it."
 
 
 class Groups(AbstractWrapper[Any]):
@@ -70,7 +67,8 @@ class Groups(AbstractWrapper[Any]):
         inner, taken = {}, set()
         for name, chosen in self._groups():
             if not (own := set(chosen) - taken):
-                cause = "Earlier groups took all that it picks." if chosen else _NOTHING_PICKED
+                cause = "Earlier groups took all that it picks."
+                cause = cause if chosen else f"It picks none of {some(params)}. {_DECLARE}"
                 raise ValueError(f"Group {name} matches no parameter. {cause}")
             inner[name] = ctx.init(self.inner[name], own)
             taken |= own
