@@ -103,7 +103,9 @@ def why_not_fused(part: Part, params: Named) -> str | None:
     return _fusion.why_missing()
 
 
-compiled_update = jax.jit(update, static_argnums=(5, 6), inline=True)
+# Inlined while tracing, so that the kernel sees what the caller donates. Newer jax has modes.
+_EARLY: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+compiled_update = jax.jit(update, static_argnums=(5, 6), inline=_EARLY)
 
 
 @jax.jit(static_argnums=2)

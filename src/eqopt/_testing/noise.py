@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import random_bits_p
-from jaxtyping import Array
 
 from .._math import Named
 from .problem import STEPS, advance, array, require, train
@@ -61,11 +60,12 @@ def _watched(params: Named, opt: Any) -> tuple[Named, list[list[bytes]]]:
     """The weights after a few steps, and the noise that each step drew."""
     by_step, draw = [], random_bits_p.impl
 
-    def recording(*args: Any, **options: Any) -> Array:
-        bits = draw(*args, **options)
-        if bits.shape[-2:] == _SHAPE or (bits.ndim and bits.shape[-1] % _SIZE == 0):
-            by_step[-1] += map(_bytes, np.reshape(np.asarray(bits), (-1, _SIZE)))
-        return bits
+    def recording(*args: Any, **options: Any) -> Any:
+        drawn = draw(*args, **options)
+        for bits in jax.tree.leaves(drawn):  # newer jax draws several streams at once
+            if bits.shape[-2:] == _SHAPE or (bits.ndim and bits.shape[-1] % _SIZE == 0):
+                by_step[-1] += map(_bytes, np.reshape(np.asarray(bits), (-1, _SIZE)))
+        return drawn
 
     random_bits_p.def_impl(recording)
     try:
