@@ -28,10 +28,11 @@ def load(instruction_set: str) -> Kernel:
     target, names = f"eqopt_{instruction_set}", _words(library, "eqopt_instructions")
     # XLA checks the version of its interface at once only if the back end is running.
     # Otherwise a mismatch would keep the back end from starting.
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    device = jax.local_devices(backend="cpu")[0]
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.eqopt_run_1), platform="cpu")
     probe = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.int32))
-    jax.jit(probe, out_shardings=device).lower().compile()
+    with jax.default_device(device):
+        jax.jit(probe).lower().compile()
     return Kernel(target, {name: opcode for opcode, name in enumerate(names)})
 
 
