@@ -14,11 +14,11 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FOLDER = Path(__file__).parent / "src" / "eqopt" / "_fusion"
+FOLDER = Path(__file__).parent / "src" / "eqopt" / "_kernel"
 FLAGS = "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -Wall -Wextra"
 FLAGS += " -fno-math-errno -ffp-contract=off"
 X86 = {"sse2": "", "avx2": "-mavx2", "avx512": "-mavx512f -mavx512bw -mavx512dq"}
-INSTRUCTION_SETS = {"x86_64": X86, "aarch64": {"neon": ""}, "arm64": {"neon": ""}}
+INSTRUCTION_SETS = {"x86_64": X86}  # on any other processor it is not known to beat XLA
 
 
 def build(folder: Path) -> list[Path]:
@@ -46,7 +46,7 @@ class KernelHook(BuildHookInterface):
             self.app.display_warning(f"Building eqopt without its kernel: {error!r}")
             return
         if version != "editable":
-            build_data["force_include"] |= {str(x): f"eqopt/_fusion/{x.name}" for x in libraries}
+            build_data["force_include"] |= {str(x): f"eqopt/_kernel/{x.name}" for x in libraries}
             # The kernel knows nothing of Python, so one wheel serves every version.
             system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}

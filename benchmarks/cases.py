@@ -15,7 +15,7 @@ import optax
 import eqopt
 from eqopt import Storage
 from eqopt._engine import checks as engine_checks
-from eqopt._engine import formula
+from eqopt._engine.step import formula
 
 from . import transformer
 from .timing import Comparison, Timer, interleave, looping
@@ -23,6 +23,7 @@ from .timing import Comparison, Timer, interleave, looping
 ROUNDS = 41
 LARGE = [(1024, 2048)] * 12
 UNFUSED = Storage(fuse=False)
+MUON = eqopt.Muon(0.02, outputs_last=False)
 
 
 class ThreeSlots(eqopt.AbstractRule):
@@ -242,7 +243,7 @@ def eager():
 def muon():
     shapes = [(128, 128)] * 24 + [(512, 128)] * 6 + [(128, 512)] * 6
     ours, theirs = (
-        looping(*update_alone(x(0.02), shapes), calls=3) for x in (eqopt.Muon, optax.contrib.muon)
+        looping(*update_alone(x, shapes), calls=3) for x in (MUON, optax.contrib.muon(0.02))
     )
     yield from compare("Muon update, 36 matrices", ours, {"optax.contrib.muon": theirs})
 
@@ -269,9 +270,7 @@ def starting():
         "fuse=False": from_nothing(eqopt.AdamW(1e-3), shapes, Storage(pack=True, fuse=False)),
     }
     yield from compare("init and first step, 1,000 leaves, pack=True", ours, peers, rounds=2)
-    ours, theirs = (
-        from_nothing(x(0.02), [(32, 32)] * 200) for x in (eqopt.Muon, optax.contrib.muon)
-    )
+    ours, theirs = (from_nothing(x, [(32, 32)] * 200) for x in (MUON, optax.contrib.muon(0.02)))
     peers = {"optax.contrib.muon": theirs}
     yield from compare("init and first step, Muon, 200 leaves", ours, peers, rounds=2)
 

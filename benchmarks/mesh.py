@@ -36,7 +36,8 @@ def compiled_step(rule, shapes, mesh=None, sharded=False):
 
     params = list(map(param, shapes))
     step = jax.jit(lambda grads, params, opt: opt.step(grads, params))
-    return step.lower(params, params, rule.init(params)).compile()
+    opt = rule.init(params, axes={"*": "... out in"})
+    return step.lower(params, params, opt).compile()
 
 
 def flops(*args, **kwargs) -> float:

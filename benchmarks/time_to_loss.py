@@ -79,7 +79,12 @@ def _optax_chain(rate: Any, b1: jax.Array) -> optax.GradientTransformation:
 
 def preset(model: Transformer, steps: int, rate_scale: float = 1.0) -> eqopt.AbstractOptimizer:
     head = None if model.head is None else "head.*"
-    return eqopt.presets.transformer(steps, head=head, rate_scale=rate_scale).init(model)
+    template = eqopt.presets.transformer(steps, head=head, rate_scale=rate_scale)
+    if eqx.is_array(model.positions):
+        return template.init(
+            model, roles={"positions": eqopt.Role.OTHER}, axes={"positions": "out in"}
+        )
+    return template.init(model)
 
 
 @dataclasses.dataclass(frozen=True)

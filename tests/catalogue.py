@@ -52,6 +52,9 @@ SETTINGS = {
 }
 
 MATRIX_RULES = {"Muon", "NorMuon", "WhitenedMuon", "SOAP", "Shampoo"}
+SETTINGS |= dict.fromkeys(
+    [*MATRIX_RULES, "GaLore", "Kron", "Scion"], lambda cls: cls(DEFAULT_RATE, outputs_last=False)
+)
 
 OPTIMIZERS = [
     name

@@ -1,4 +1,4 @@
-"""Programs written against the first release, each of which a later one could break."""
+"""The programs that wrote some of the recorded checkpoints, after their upgrade steps."""
 
 import equinox as eqx
 import jax
@@ -8,45 +8,27 @@ import eqopt
 
 
 class Namesake(eqopt.AbstractRule):
-    """Its own members have names that the protocol also uses."""
+    """Its file has the hyperparameters `needs` and `elementwise`, names that eqopt now uses."""
 
     learning_rate: eqopt.Hyper = eqopt.hyper(at_least=0)
-    needs: eqopt.Hyper = eqopt.hyper(0.5)
-    elementwise: eqopt.Hyper = eqopt.hyper(0.25)
+    decay: eqopt.Hyper = eqopt.hyper(0.5)
+    share: eqopt.Hyper = eqopt.hyper(0.25)
     partition: int = eqx.field(static=True, default=2)
-    traits: str = eqx.field(static=True, default="gentle")
 
     def init_leaf(self, param, leaf):
-        return self.start(param)
-
-    def start(self, param):
         return {"trace": jnp.zeros_like(param)}
-
-    def evolve(self, trace, grad):
-        return self.needs * trace + self.elementwise * grad
 
     def apply(self, param, trace):
         return param - self.learning_rate * trace / self.partition
 
-    def report(self, file):
-        print(self, file=file)
-
     def step_leaf(self, grad, param, state, leaf):
-        trace = self.evolve(state["trace"], grad)
+        trace = self.decay * state["trace"] + self.share * grad
         return self.apply(param, trace), {"trace": trace}
 
 
 class NamesakeTransform(eqopt.AbstractTransform):
-    needs = ("loss", "coffee")
-
-    def apply(self, grad):
-        return jnp.tanh(grad)
-
-    def evolve(self, grad):
-        return 2 * self.apply(grad)
-
     def update_leaf(self, grad, param, state, leaf):
-        return self.evolve(grad), state
+        return 2 * jnp.tanh(grad), state
 
 
 class AdamWithTally(eqopt.Adam):

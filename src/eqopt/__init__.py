@@ -1,7 +1,8 @@
 """Optimizers for Equinox: immutable, checked at trace time, and fast."""
 
 from . import presets, projections, schedules, testing, tree, utils
-from ._engine import (
+from ._base import (
+    AbstractMatrixRule,
     AbstractOptimizer,
     AbstractRule,
     AbstractTransform,
@@ -14,6 +15,7 @@ from ._engine import (
     Hyper,
     Leaf,
     OptionalHyper,
+    Parameter,
     Role,
     Selector,
     Storage,
@@ -23,65 +25,69 @@ from ._engine import (
     selector,
     tracked,
 )
-from ._io.from_optax import FromOptax
-from ._io.optax_state import import_optax_state
-from ._io.to_optax import to_optax
-from ._io.torch_state import export_torch_state, import_torch_state
-from ._io.trees import load, save
-from ._rules.adafactor import Adafactor
-from ._rules.adagrad import FTRL, Adagrad, ProximalAdagrad
-from ._rules.adam import Adam, AdamW, LazyAdam, NAdam
-from ._rules.adam_momentum import Adan, AdEMAMix
-from ._rules.adam_scaling import ADOPT, AdaBelief, Adamax, AMSGrad, RAdam, Yogi
-from ._rules.bfgs import BFGS
-from ._rules.distance import DAdaptAdamW, DoG, DoWG
-from ._rules.fromage import Fromage
-from ._rules.galore import GaLore
-from ._rules.kron import Kron
-from ._rules.layerwise import LAMB, LARS, NovoGrad
-from ._rules.lbfgs import LBFGS
-from ._rules.levenberg_marquardt import LevenbergMarquardt
-from ._rules.madgrad import MADGRAD
-from ._rules.mars import MARS
-from ._rules.muon import Muon, NorMuon
-from ._rules.optimistic import OptimisticAdam
-from ._rules.polyak import MoMo, MoMoAdam, PolyakSGD
-from ._rules.prodigy import Prodigy
-from ._rules.qhadam import QHAdam
-from ._rules.rmsprop import Adadelta, RMSProp
-from ._rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
-from ._rules.scion import Scion
-from ._rules.sgd import SGD
-from ._rules.shampoo import Shampoo
-from ._rules.sign_sgd import SignSGD
-from ._rules.signs import Lion, Rprop
-from ._rules.sm3 import SM3
-from ._rules.soap import SOAP
-from ._rules.sophia import Sophia
-from ._rules.whitened_muon import WhitenedMuon
-from ._solve.least_squares import LeastSquares
-from ._solve.minimize import Result, Status, minimize
-from ._solve.stored import value_and_grad_from_state
+from ._checkpoint.load import load
+from ._checkpoint.save import save
+from ._interop.optax.from_optax import FromOptax
+from ._interop.optax.import_state import import_optax_state
+from ._interop.optax.to_optax import to_optax
+from ._interop.torch.export_state import export_torch_state
+from ._interop.torch.import_state import import_torch_state
+from ._losses.least_squares import LeastSquares
+from ._rules.adam.adam import Adam, AdamW, LazyAdam, NAdam
+from ._rules.adam.adam_momentum import Adan, AdEMAMix
+from ._rules.adam.adam_scaling import ADOPT, AdaBelief, Adamax, AMSGrad, RAdam, Yogi
+from ._rules.adam.mars import MARS
+from ._rules.adam.optimistic import OptimisticAdam
+from ._rules.adam.qhadam import QHAdam
+from ._rules.adam.sophia import Sophia
+from ._rules.classic.adafactor import Adafactor
+from ._rules.classic.adagrad import FTRL, Adagrad, ProximalAdagrad
+from ._rules.classic.fromage import Fromage
+from ._rules.classic.layerwise import LAMB, LARS, NovoGrad
+from ._rules.classic.madgrad import MADGRAD
+from ._rules.classic.rmsprop import Adadelta, RMSProp
+from ._rules.classic.sgd import SGD
+from ._rules.classic.sign_sgd import SignSGD
+from ._rules.classic.signs import Lion, Rprop
+from ._rules.classic.sm3 import SM3
+from ._rules.matrix.galore import GaLore
+from ._rules.matrix.kron import Kron
+from ._rules.matrix.muon import Muon, NorMuon
+from ._rules.matrix.scion import Scion
+from ._rules.matrix.shampoo import Shampoo
+from ._rules.matrix.soap import SOAP
+from ._rules.matrix.whitened_muon import WhitenedMuon
+from ._rules.tuning_free.distance import DAdaptAdamW, DoG, DoWG
+from ._rules.tuning_free.polyak import MoMo, MoMoAdam, PolyakSGD
+from ._rules.tuning_free.prodigy import Prodigy
+from ._rules.tuning_free.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
+from ._solvers.backtracking import Backtracking
+from ._solvers.bfgs import BFGS
+from ._solvers.driver.minimize import Result, Status, minimize
+from ._solvers.driver.stored import value_and_grad_from_state
+from ._solvers.lbfgs import LBFGS
+from ._solvers.levenberg_marquardt import LevenbergMarquardt
+from ._solvers.solver import AbstractSolver, Evaluation
+from ._solvers.wolfe_solver import AbstractWolfeSolver, LineStep
 from ._transforms.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByValue
 from ._transforms.elementwise import Scale, ZeroNans
 from ._transforms.momentum import Ema, ScaleByAdam, Trace
 from ._transforms.regularizers import AddDecayedWeights, AddNoise, Centralize
-from ._wrappers.averaging import AverageWeights, Lookahead
-from ._wrappers.backtracking import Backtracking
-from ._wrappers.chain import Chain
-from ._wrappers.distributed import Distributed
-from ._wrappers.groups import Groups
-from ._wrappers.guards import LossScale, SkipNonFinite, skip_large_updates, skip_not_finite
-from ._wrappers.mechanic import Mechanic
-from ._wrappers.modifiers import Cautious, CautiousDecay, Hyperball
-from ._wrappers.monitor import Monitor
-from ._wrappers.multi_steps import MultiSteps
-from ._wrappers.outer_momentum import OuterMomentum
-from ._wrappers.plateau import ReduceOnPlateau
-from ._wrappers.projected import Projected
-from ._wrappers.sam import SAM
-from ._wrappers.scale_rates import ScaleRates
-from ._wrappers.width_rates import ScaleRatesByWidth
+from ._wrappers.composing.chain import Chain
+from ._wrappers.composing.distributed import Distributed
+from ._wrappers.composing.groups import Groups
+from ._wrappers.composing.multi_steps import MultiSteps
+from ._wrappers.guarding.guards import LossScale, SkipNonFinite, skip_large_updates, skip_not_finite
+from ._wrappers.guarding.monitor import Monitor
+from ._wrappers.rates.mechanic import Mechanic
+from ._wrappers.rates.plateau import ReduceOnPlateau
+from ._wrappers.rates.scale_rates import ScaleRates
+from ._wrappers.rates.width_rates import ScaleRatesByWidth
+from ._wrappers.reshaping.modifiers import Cautious, CautiousDecay, Hyperball
+from ._wrappers.reshaping.sam import SAM
+from ._wrappers.weights.averaging import AverageWeights, Lookahead
+from ._wrappers.weights.outer_momentum import OuterMomentum
+from ._wrappers.weights.projected import Projected
 
 __all__ = [
     "ADOPT",
@@ -97,11 +103,14 @@ __all__ = [
     "SM3",
     "SOAP",
     "AMSGrad",
+    "AbstractMatrixRule",
     "AbstractOptimizer",
     "AbstractRule",
+    "AbstractSolver",
     "AbstractTransform",
     "AbstractTreeRule",
     "AbstractTreeTransform",
+    "AbstractWolfeSolver",
     "AbstractWrapper",
     "AdEMAMix",
     "AdaBelief",
@@ -131,6 +140,7 @@ __all__ = [
     "DoG",
     "DoWG",
     "Ema",
+    "Evaluation",
     "FromOptax",
     "Fromage",
     "GaLore",
@@ -142,6 +152,7 @@ __all__ = [
     "Leaf",
     "LeastSquares",
     "LevenbergMarquardt",
+    "LineStep",
     "Lion",
     "Lookahead",
     "LossScale",
@@ -157,6 +168,7 @@ __all__ = [
     "OptimisticAdam",
     "OptionalHyper",
     "OuterMomentum",
+    "Parameter",
     "PolyakSGD",
     "Prodigy",
     "Projected",

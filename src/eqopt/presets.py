@@ -1,17 +1,17 @@
-"""Complete recipes that need no tuning. A released one never changes."""
+"""Complete recipes that need no tuning."""
 
 import math
 from typing import Any
 
-from ._engine import AbstractOptimizer, Role, Selector
+from ._base import AbstractOptimizer, Role, Selector
 from ._math import is_real, is_traced, show
-from ._rules.qhadam import QHAdam
-from ._rules.whitened_muon import WhitenedMuon
+from ._rules.adam.qhadam import QHAdam
+from ._rules.matrix.whitened_muon import WhitenedMuon
 from ._transforms.clipping import ClipByGlobalNorm
-from ._wrappers.chain import Chain
-from ._wrappers.groups import Groups
-from ._wrappers.scale_rates import ScaleRates
-from ._wrappers.width_rates import ScaleRatesByWidth
+from ._wrappers.composing.chain import Chain
+from ._wrappers.composing.groups import Groups
+from ._wrappers.rates.scale_rates import ScaleRates
+from ._wrappers.rates.width_rates import ScaleRatesByWidth
 from .schedules import WarmupStableDecay
 
 __all__ = ["transformer"]
@@ -23,8 +23,8 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
     Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at rates that follow each
     layer's width and the length of the run. Print the result to see the recipe.
 
-    It goes by each parameter's `Role`. For arrays that no Equinox or Flax NNX layer owns, give
-    `init` their `roles=`, and their `axes=` unless they are `(..., out, in)`.
+    It goes by each parameter's `Role`. For arrays that no Equinox layer owns, give `init` their
+    `roles=` and `axes=`.
 
     Args:
         total_steps: The number of updates in the run. The rates reach zero there.

@@ -15,9 +15,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ._engine.fields import altered
-from ._engine.hyper import Hyper, hyper
-from ._engine.tunable import Tunable
 from ._math import (
     Named,
     Scalar,
@@ -32,11 +29,14 @@ from ._math import (
     widest_real_dtype,
 )
 from ._math.rounding import round_with
+from ._protocol.fields import altered
+from ._protocol.hyper import Hyper, hyper
+from ._protocol.settings import AbstractSetting
 
 __all__ = ["Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
 
 
-class AbstractProjection(Tunable):
+class AbstractProjection(AbstractSetting):
     @abc.abstractmethod
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         """The projection. It must stay in the set when rounded to the model's `dtypes`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ._engine import AbstractOptimizer
+from ._base import AbstractOptimizer
 from ._math.types import checked
 from ._testing.suite import Suite
 

@@ -18,7 +18,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
-from ._engine.hyper import Domain
 from ._math import (
     Named,
     Scalar,
@@ -30,11 +29,13 @@ from ._math import (
     is_whole,
     numerics,
     promoted,
+    raise_if_any,
     working_dtype,
 )
-from ._model.layout import survey
-from ._model.mismatch import DtypeRule, complain, differences, same_kind
+from ._model.mismatch import DtypeRule, differences, same_kind
 from ._model.paths import Flat
+from ._model.survey import Declarations, survey
+from ._protocol.hyper import Domain
 
 __all__ = [
     "add_scalar_mul",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 
 _LIMIT = Domain(at_least=0, at_most=math.inf)
-_MEND = "Pass two trees with the same leaves in the same places, such as a model and its gradient."
+_FIX = "Pass two trees with the same leaves in the same places, such as a model and its gradient."
 
 
 def l2_norm(tree: PyTree) -> Scalar:
@@ -66,6 +67,10 @@ def l2_norm(tree: PyTree) -> Scalar:
 
 def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
     """`tree`, shrunk if need be so that its `l2_norm` is at most `max_norm`.
+
+    That holds for any input, as differential privacy needs. If some entries are infinite, they
+    alone give the direction, and a NaN counts as zero. To notice such a gradient, take its
+    `l2_norm` first. `ClipByGlobalNorm` leaves it non-finite instead, for a guard to see.
 
     Example:
         ```python
@@ -91,7 +96,7 @@ def add_scalar_mul(a: Tree, scalar: ArrayLike, b: PyTree) -> Tree:
     factor = jnp.asarray(_scalar("add_scalar_mul", "scalar", scalar))
     params = _Parameters(countable(a))
     others = params.matching("add_scalar_mul", _without_gaps_of(a, b), _can_hold)
-    complain(
+    raise_if_any(
         "add_scalar_mul cannot add a complex multiple to a real array",
         (name for name, spec in params.specs.items() if not _can_hold(spec, factor)),
         "Cast the first tree to a complex dtype.",
@@ -197,7 +202,7 @@ def where(condition: ArrayLike, a: Tree, b: Tree) -> Tree:
         for flat in (first, second)
     )
     shapes = {name: jax.ShapeDtypeStruct(np.shape(x), dtype_of(x)) for name, x in xs.items()}
-    complain("The trees given to where differ", differences(shapes, ys, same_kind), _MEND)
+    raise_if_any("The trees given to where differ", differences(shapes, ys, same_kind), _FIX)
 
     def choose(x: Any, y: Any) -> Any:
         if not (is_array(x) or is_array(y)) and x == y:
@@ -213,14 +218,14 @@ class _Parameters:
 
     def __init__(self, tree: PyTree):
         self.flat = Flat(tree)
-        self.layout, _ = survey(self.flat)
+        self.layout, _ = survey(self.flat, Declarations())
         self.specs, self.named = self.layout.trainable, self.layout.read(self.flat)
 
     def matching(self, function: str, other: PyTree, dtypes_fit: DtypeRule) -> Named:
         """The parameters of `other`, which must have the same places and shapes."""
         named = self.layout.read(Flat(other))
         lines = differences(self.specs, named, dtypes_fit)
-        complain(f"The trees given to {function} differ", lines, _MEND)
+        raise_if_any(f"The trees given to {function} differ", lines, _FIX)
         return named
 
     def write(self, named: Named) -> Any:
@@ -233,8 +238,22 @@ _global_norm = jax.jit(numerics.global_norm, inline=True)
 @jax.jit(inline=True)
 def _clipped(named: Named, limit: Scalar) -> Named:
     widened = {name: x.astype(working_dtype(x.dtype)) for name, x in named.items()}
-    clipped, _ = numerics.with_global_norm_at_most(widened, limit)
+    clipped, _ = numerics.with_global_norm_at_most(_made_finite(widened, limit), limit)
     return {name: x.astype(named[name].dtype) for name, x in clipped.items()}
+
+
+def _made_finite(named: Named, limit: Scalar) -> Named:
+    """The arrays without NaNs. If any entry is infinite, those entries alone remain, at `limit`."""
+    has_infinity = ~numerics.all_finite(jnp.where(jnp.isnan(x), 0, x) for x in named.values())
+
+    def made_finite(x: Array) -> Array:
+        if is_complex(x.dtype):
+            return jax.lax.complex(made_finite(x.real), made_finite(x.imag))
+        direction = jnp.where(jnp.isinf(x), jnp.sign(x) * limit.astype(x.dtype), 0)
+        finite = jnp.where(has_infinity, direction, jnp.where(jnp.isnan(x), 0, x))
+        return jnp.where(limit == jnp.inf, x, finite)
+
+    return {name: made_finite(x) for name, x in named.items()}
 
 
 @jax.jit(inline=True)

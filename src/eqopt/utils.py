@@ -13,8 +13,16 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
 
-from ._math import Tensor, Tree, is_complex, is_traced, promoted, safe_sqrt, working_dtype
-from ._model.mismatch import complain
+from ._math import (
+    Tensor,
+    Tree,
+    is_complex,
+    is_traced,
+    promoted,
+    raise_if_any,
+    safe_sqrt,
+    working_dtype,
+)
 from ._model.paths import Flat
 
 __all__ = [
@@ -50,7 +58,7 @@ def scale_gradient(tree: Tree, scale: ArrayLike) -> Tree:
         raise TypeError(f"scale must be a real number or array, not {scale!r}.")
     flat, shape = Flat(tree), np.shape(scale)
     arrays = [(site, leaf) for site, leaf in flat if eqx.is_inexact_array(leaf)]
-    complain(
+    raise_if_any(
         f"A scale of shape {shape} does not broadcast to every leaf",
         (f"{site.name}: shape {x.shape}" for site, x in arrays if not _expands(shape, x.shape)),
         "Pass a scalar, or scale these leaves separately.",

@@ -71,7 +71,7 @@ def test_scion_follows_pytorch_optimizer(norm, kind, constrained, exact_iteratio
     params, grads = random_problem(np.float64, shapes)
     options = {"scale": 3.0, "constraint": constrained, "norm_type": scion.LMONorm[kind]}
     theirs = functools.partial(scion.SCION, foreach=False, **options)
-    ours = eqopt.Scion(scale=3, norm=norm, weight_decay=int(constrained))
+    ours = eqopt.Scion(scale=3, norm=norm, weight_decay=int(constrained), outputs_last=False)
     assert_close(trajectory(ours, params, grads)[0], torch_trajectory(theirs, params, grads), 1e-7)
 
 
@@ -106,8 +106,8 @@ def test_kron_follows_psgd_jax(options, monkeypatch):
     from psgd_jax.kron import kron
 
     params, grads = random_problem(np.float64, SHAPES)
-    noises, _ = trajectory(Kron(), params, grads)
-    path, _ = trajectory(eqopt.Kron(0.01, eps=0, **options), params, grads)
+    noises, _ = trajectory(Kron(outputs_last=False), params, grads)
+    path, _ = trajectory(eqopt.Kron(0.01, eps=0, outputs_last=False, **options), params, grads)
     tx = kron(0.01, precond_update_precision="highest", **options)
 
     def step(carry, inputs):

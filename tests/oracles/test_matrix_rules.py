@@ -24,7 +24,8 @@ def assert_follows(opt, make_theirs, shape, dtype, tolerance, rate_at=None):
         theirs.step()
         expected.append(param.detach().numpy().copy())
     assert np.max(abs(expected[-1] - expected[0])) > 20 * tolerance
-    assert_close(trajectory(opt, params, grads)[0], np.array(expected), tolerance)
+    path, _ = trajectory(opt, params, grads, axes={"w": "out in"})
+    assert_close(path, np.array(expected), tolerance)
 
 
 @pytest.mark.parametrize("shape", [(12, 5), (5, 12)])

@@ -109,7 +109,7 @@ def test_there_and_back(case):
         (eqopt.NAdam(0.1), optim.NAdam, None),
         (eqopt.AMSGrad(0.1), lambda x: optim.Adam(x, amsgrad=True), None),
         (eqopt.Adafactor(0.1, min_dim_size_to_factor=2), optim.Adafactor, None),
-        (eqopt.Muon(0.1), optim.Muon, {"matrix": (4, 3), "vector": (2, 5)}),
+        (eqopt.Muon(0.1, outputs_last=False), optim.Muon, {"matrix": (4, 3), "vector": (2, 5)}),
     ],
     ids=["nadam", "amsgrad", "adafactor", "muon"],
 )
@@ -117,9 +117,9 @@ def test_rules_whose_steps_differ_keep_their_state(template, peer, shapes):
     start, noises = random_problem(np.float64, shapes or {"matrix": (4, 3), "vector": (5,)}, 30)
     first, second, _ = tens(noises)
     params, state_dict = torch_run(peer, start, first)
-    exported = export_torch_state(
-        import_torch_state(template.init(params), state_dict, NAMES), NAMES
-    )
+    opt = import_torch_state(template.init(params), state_dict, NAMES)
+    with pytest.warns(UserWarning, match="will take other steps"):
+        exported = export_torch_state(opt, NAMES)
     torch.testing.assert_close(exported["state"], state_dict["state"], check_dtype=False)
     torch_run(peer, params, second, exported)
 

@@ -1,100 +1,90 @@
 """Refuse, at trace time, any tree that does not match what `init` saw."""
 
 import functools
-from typing import TYPE_CHECKING
 
 import jax
 from beartype import beartype
 from jaxtyping import Array, Inexact, jaxtyped
 
-from .._math import Named, dtype_of, is_array, is_inexact, show
-from .._model.mismatch import complain, differences, same_kind
+from .._math import Named, dtype_of, is_array, is_inexact, raise_if_any
+from .._model.mismatch import differences, same_kind
 from .._model.paths import Flat, Structure
-from .fields import domains, label_of, tracked_keys
-from .stack import layout_of, parts
+from .._protocol.component import Component, setup_of
+from .._protocol.hyper import domains
+from .._protocol.nesting import components
 
-if TYPE_CHECKING:
-    from .part import Part
 
-_NEW_MODEL = (
-    "Pass the model that init saw. If the model has changed, call "
-    "template.init(model, carry=opt) to keep the state that still fits."
-)
+def read_model(component: Component, params: object) -> tuple[Flat, Named]:
+    """A model taken apart, and its parameters by name, checked against what `init` saw."""
+    layout = setup_of(component).layout
+    model = Flat(params)
+    named = layout.read(model)
+    check_params(component, named)
+    return model, named
 
 
 def check_order(grads: Flat, params: Flat) -> None:
-    """Gradients hold None where a model holds anything else, which gives a swap away."""
-    if strays := _only_in(grads.structure, params.structure):
-        complain(
-            "The gradients hold leaves that the parameters lack",
-            [
-                f"{grads.structure.sites[i].name}: found {type(grads.leaves[i]).__name__}"
-                for i in strays
-                if not is_inexact(grads.leaves[i])
-            ],
-            "Are the arguments swapped? The order is (grads, params).",
-        )
-
-
-def check_params(part: "Part", params: Named) -> None:
-    complain(
-        f"The parameters are not those that {type(part).__name__}.init saw",
-        differences(part._layout.params, params),
-        _NEW_MODEL,
+    """Gradients hold None where a model holds a function, which gives swapped arguments away."""
+    strays = []
+    for position in _only_in(grads.structure, params.structure):
+        leaf = grads.leaves[position]
+        if not is_inexact(leaf):
+            strays.append(f"{grads.structure.sites[position].name}: found {type(leaf).__name__}")
+    raise_if_any(
+        "The gradients hold leaves that the parameters lack",
+        strays,
+        "Are the arguments swapped? The order is (grads, params).",
     )
 
 
-def check_grads(part: "Part", grads: Named) -> None:
-    layout = part._layout
-    frozen = {name: param for name, param in layout.frozen.items() if name in grads}
-    complain(
+def check_params(component: Component, params: Named) -> None:
+    raise_if_any(
+        f"The parameters are not those that {type(component).__name__}.init saw",
+        differences(setup_of(component).parameters, params),
+        "Pass the model that init saw. If the model has changed, call "
+        "template.init(model, carry=opt) to keep the state that still fits.",
+    )
+
+
+def check_grads(component: Component, grads: Named) -> None:
+    """Each trainable parameter needs a gradient. A frozen one may have one, which must fit."""
+    layout = setup_of(component).layout
+    optional = {name: x for name, x in layout.untrained.items() if name in grads}
+    raise_if_any(
         "The gradients do not match the parameters",
-        differences(layout.trainable | frozen, grads, same_kind),
+        differences(layout.trainable | optional, grads, same_kind),
         "Take the gradient of this same model, with eqx.filter_grad. A parameter "
         "that should have none must be named in init(model, frozen=...).",
     )
 
 
-def check_state(outermost: "Part") -> None:
-    for prefix, part in parts(outermost):
-        layout_of(part)
-        scalars = {name: getattr(part, name) for name in (*domains(part), "count")}
-        found = {name: x for name, x in scalars.items() if is_array(x)}
-        expected = {name: jax.ShapeDtypeStruct((), dtype_of(x)) for name, x in found.items()}
-        expected |= part._plan.expected()
-        for slot, held in part.state.items():
-            # A compressed slot is told apart by its codes.
-            found |= {f"{slot}/{key}": getattr(x, "codes", x) for key, x in held.items()}
-        complain(
-            f"The state of {type(part).__name__} is not as init made it",
-            (prefix + line for line in differences(expected, found)),
+def check_state(outermost: Component) -> None:
+    """Hyperparameters and counts must still be scalars, and slots as `init` made them."""
+    for prefix, component in components(outermost):
+        expected, found = {}, {}
+        plan = setup_of(component).plan
+        for name in (*domains(component), "count"):
+            value = getattr(component, name)
+            if is_array(value):
+                expected[name] = jax.ShapeDtypeStruct((), dtype_of(value))
+                found[name] = value
+        expected |= plan.expected()
+        for slot, buffers in component.state.items():
+            for key, buffer in buffers.items():
+                # A codec's instance is told by its codes.
+                found[f"{slot}/{key}"] = getattr(buffer, "codes", buffer)
+        raise_if_any(
+            f"The state of {type(component).__name__} is not as init made it",
+            [prefix + line for line in differences(expected, found)],
             "Do not cast, filter or reshape an optimizer. If it is a batch of "
             "optimizers, step it inside vmap.",
         )
 
 
-def check_tracked(part: "Part") -> None:
-    for name in tracked_keys(part):
-        value = vars(part)[name]
-        if not name.startswith("_") and not (is_array(value) and value.shape == ()):
-            raise TypeError(
-                f"{label_of(part, name)} is a metric, so it must be a scalar once start has run, "
-                f"not {show(value)}. For other state, begin its name with an underscore."
-            )
-
-
-def check_keys(part: "Part") -> None:
-    """Slots share their keys in checkpoints with what the engine keeps for each parameter."""
-    if any("remainder" in part._plan.specs[name] for name in part._remainder):
-        raise TypeError(
-            f"{type(part).__name__} has a slot named remainder, which is also the name of the low "
-            "bits of half-precision weights. Rename the slot."
-        )
-
-
 def check_types(grads: Named, params: Named) -> None:
-    """The contract as jaxtyping states it, once for each distinct shape."""
-    for name in {(x.shape, grads[name].shape): name for name, x in params.items()}.values():
+    """The contract as jaxtyping states it, once for each distinct pair of shapes."""
+    examples = {(x.shape, grads[name].shape): name for name, x in params.items()}
+    for name in examples.values():
         _shapes_agree(grads[name], params[name])
 
 

@@ -1,11 +1,8 @@
 """Shard state like its parameter, and keep parameters sharded as they came."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from .._math import Named, dtype_of, is_traced, placed_like
-from .._state.placement import (
-    AxisMap,
+from .._devices.placement import (
     as_auto,
     mesh_of,
     placement_of,
@@ -24,153 +19,166 @@ from .._state.placement import (
     slot_spec,
     spec_of,
 )
-from .fields import altered
-from .stack import children, map_parts
+from .._math import Named, dtype_of, is_traced, placed_like
+from .._protocol.component import AnyComponent, Component, setup_of, with_setup
+from .._protocol.fields import altered
+from .._protocol.nesting import children, map_components
+from .._state.plan import AxisMap
 
-if TYPE_CHECKING:
-    from .part import AnyPart, Part
+Update = Callable[[Any, tuple[Named, Any]], tuple[Named, Any]]
+"""Takes a step's inputs and `(params, optimizer)`, and returns the new pair."""
 
 
-def built_in_place(build: Callable[[Named], AnyPart], params: Named) -> AnyPart:
+def built_in_place(build: Callable[[Named], AnyComponent], params: Named) -> AnyComponent:
     """`build(params)`, with every array sharded from the moment that it exists."""
     mesh = mesh_of(params)
     if mesh is None:
         return placed(build(params), params)
 
-    unsharded = {n: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)) for n, x in params.items()}
-    shardings = _shardings(jax.eval_shape(build, unsharded), params, mesh)
-    if not is_traced(params):
-        built = jax.jit(as_auto(build, mesh, shardings), out_shardings=shardings)(params)
-        return _remembering(built, params)
-    return as_auto(lambda params: _tied_to(params, build(params)), mesh, shardings)(params)
+    outlines = {name: jax.ShapeDtypeStruct(jnp.shape(x), dtype_of(x)) for name, x in params.items()}
+    shardings = _shardings(jax.eval_shape(build, outlines), params, mesh)
+    if is_traced(params):
+        return as_auto(lambda params: _tied_to(params, build(params)), mesh, shardings)(params)
+    built = jax.jit(as_auto(build, mesh, shardings), out_shardings=shardings)(params)
+    return with_setup(built, placement=placement_of(params))
 
 
-def placed(part: AnyPart, params: Named) -> AnyPart:
-    """`part` moved to where `params` are."""
-    mesh = mesh_of(params)
+def placed(component: AnyComponent, params: Named) -> AnyComponent:
+    """`component`, moved to where `params` are."""
+    mesh, shard_over = mesh_of(params), setup_of(component).storage.shard_over
     if mesh is None:
-        if (over := part._plan.storage.shard_over) and params and not is_traced(params):
+        if shard_over and params and not is_traced(params):
             raise ValueError(
-                f"Storage's shard_over is {over!r}, but the parameters are on no mesh. "
+                f"Storage's shard_over is {shard_over!r}, but the parameters are on no mesh. "
                 "Place them first, as with eqx.filter_shard(model, NamedSharding(mesh, P()))."
             )
-        part = placed_like(part, next(iter(params.values()), None))
+        component = placed_like(component, next(iter(params.values()), None))
     elif not is_traced(params):
-        part = jax.device_put(part, _shardings(part, params, mesh))
+        component = jax.device_put(component, _shardings(component, params, mesh))
     elif mesh.explicit_axes:
-        part = jax.reshard(part, _shardings(part, params, mesh))
-    return _remembering(part, params)
+        component = jax.reshard(component, _shardings(component, params, mesh))
+    return with_setup(component, placement=placement_of(params))
 
 
-def following(part: AnyPart, params: Named) -> AnyPart:
-    """Outside jit it can be seen that a model has moved since `init`, so move along."""
-    if (known := part._plan.placement) is None or not params.keys() >= known.specs.keys():
-        return part
-    now = placement_of(params := part._layout.pick(params))
-    return part if now is None or now.is_equivalent(known) else placed(part, params)
+def following(component: AnyComponent, params: Named) -> AnyComponent:
+    """Outside jit it can be seen that a model has moved since `init`, so move with it."""
+    setup = setup_of(component)
+    if setup.placement is None or not params.keys() >= setup.placement.specs.keys():
+        return component
+    params = setup.pick(params)
+    now = placement_of(params)
+    if now is None or now.is_equivalent(setup.placement):
+        return component
+    return placed(component, params)
 
 
-def keeping_shardings(
-    update: Callable[..., tuple[Named, AnyPart]],
-    part: AnyPart,
-    grads: Named,
-    params: Named,
-    *others: Any,
-) -> tuple[Named, AnyPart]:
-    """Run `update` with XLA choosing all shardings but those of its results."""
-    mesh = mesh_of((params, part))
+def keeping_shardings(update: Update, params: Named, optimizer: Component) -> Update:
+    """`update`, with XLA choosing all shardings but those of its results."""
+    mesh, setup = mesh_of((params, optimizer)), setup_of(optimizer)
     if mesh is None:
-        return update(part, grads, params, *others)
-    placement = part._plan.placement
-    if placement is not None and placement.mesh_shape == mesh.shape_tuple:
-        update = functools.partial(_constrained, update, placement.specs)
-    elif part._plan.storage.shard_over in mesh.auto_axes:
+        return update
+    if setup.placement is not None and setup.placement.mesh_shape == mesh.shape_tuple:
+        update = functools.partial(_constrained, update, setup.placement.specs)
+    elif setup.storage.shard_over in mesh.auto_axes:
         raise TypeError(
             "To shard its state over an Auto axis, the optimizer must see where the "
             "parameters are. Outside jit, call opt = opt.shard_like(model)."
         )
-    return same_shardings(update, (params, part), part, grads, params, *others)
+    return functools.partial(same_shardings, update, (params, optimizer))
 
 
-def _constrained(
-    update: Callable, specs: dict[str, tuple], part: Any, grads: Named, params: Named, *others: Any
-) -> Any:
-    mesh = mesh_of((params, part))
-    over = part._plan.storage.shard_over
+def _constrained(update: Update, specs: dict[str, tuple], inputs: Any, carry: tuple) -> tuple:
+    """Run `update`, holding gradients, weights and state where `init` saw the weights."""
+    mesh = mesh_of(carry)
 
     def constrain(x: Array, spec: tuple) -> Array:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
 
-    def constrain_slot(x: Array, name: str, axes: AxisMap) -> Array:
-        return constrain(x, slot_spec(x.shape, axes, specs[name], mesh, over))
-
-    grads = {name: constrain(x, specs[name]) for name, x in grads.items()}
-    params, part = update(part, grads, params, *others)
+    grads = {name: constrain(x, specs[name]) for name, x in inputs.grads.items()}
+    params, optimizer = update(inputs._replace(grads=grads), carry)
     params = {name: constrain(x, specs[name]) for name, x in params.items()}
-    if over is None and not any(map(any, specs.values())):
-        return params, part  # nothing here shards the state, so it stays where the user put it
-    return params, _map_arrays(part, constrain_slot, lambda x: constrain(x, ()) if x.ndim else x)
+
+    shard_over = setup_of(optimizer).storage.shard_over
+    if shard_over is None and not any(map(any, specs.values())):
+        return params, optimizer  # nothing here shards the state, so it stays where the user put it
+
+    def constrain_slot(x: Array, name: str, axes: AxisMap) -> Array:
+        return constrain(x, slot_spec(x.shape, axes, specs[name], mesh, shard_over))
+
+    def replicate(x: Array) -> Array:
+        return constrain(x, ()) if x.ndim else x
+
+    return params, _map_arrays(optimizer, constrain_slot, replicate)
 
 
-def _remembering(part: AnyPart, params: Named) -> AnyPart:
-    return altered(part, _plan=dataclasses.replace(part._plan, placement=placement_of(params)))
-
-
-def _tied_to(params: Named, part: AnyPart) -> AnyPart:
-    """Make fresh state depend on its parameter, which is all that XLA can go by."""
+def _tied_to(params: Named, component: AnyComponent) -> AnyComponent:
+    """Make fresh state depend on its parameter, which under jit is all that XLA can go by."""
     mesh = mesh_of(params)
-    never, *_ = lax.optimization_barrier((jnp.array(False), params))
+    never, _ = lax.optimization_barrier((jnp.array(False), params))  # XLA cannot see it is false
 
     def tie(x: Array, name: str, axes: AxisMap) -> Array:
         param = params[name]
-        axes = tuple(
-            a if a is not None and n == param.shape[a] else None
-            for n, a in zip(x.shape, axes, strict=True)
-        )
-        trace = jnp.any(param != 0, [a for a in range(param.ndim) if a not in axes])
-        trace = jnp.expand_dims(trace, [i for i, a in enumerate(axes) if a is None])
-        return jnp.where(never & trace, jnp.ones_like(x), x)
+        shared = {}  # the slot's axes that have the size of the parameter's
+        for position, axis in enumerate(axes):
+            if axis is not None and x.shape[position] == param.shape[axis]:
+                shared[position] = axis
+        reduced = [axis for axis in range(param.ndim) if axis not in shared.values()]
+        added = [position for position in range(x.ndim) if position not in shared]
+        link = jnp.expand_dims(jnp.any(param != 0, reduced), added)
+        return jnp.where(never & link, jnp.ones_like(x), x)
 
     def replicate(x: Array) -> Array:
-        return lax.with_sharding_constraint(
-            jnp.where(never, jnp.ones_like(x), x), NamedSharding(mesh, P())
-        )
+        linked = jnp.where(never, jnp.ones_like(x), x)
+        return lax.with_sharding_constraint(linked, NamedSharding(mesh, P()))
 
-    return _map_arrays(part, tie, replicate)
+    return _map_arrays(component, tie, replicate)
 
 
-def _shardings(part: Part, params: Named, mesh: Any) -> Any:
-    over = part._plan.storage.shard_over
-    if over is not None and over not in mesh.axis_names:
+def _shardings(component: Component, params: Named, mesh: Any) -> Any:
+    """A tree like `component`, with the sharding of each of its arrays."""
+    shard_over = setup_of(component).storage.shard_over
+    if shard_over is not None and shard_over not in mesh.axis_names:
         raise ValueError(
-            f"Storage's shard_over is {over!r}, but the mesh has the axes {mesh.axis_names}."
+            f"Storage's shard_over is {shard_over!r}, but the mesh has the axes {mesh.axis_names}."
         )
 
     def of_slot(x: Array, name: str, axes: AxisMap) -> NamedSharding:
-        return NamedSharding(mesh, P(*slot_spec(x.shape, axes, spec_of(params[name]), mesh, over)))
+        spec = slot_spec(x.shape, axes, spec_of(params[name]), mesh, shard_over)
+        return NamedSharding(mesh, P(*spec))
 
-    return _map_arrays(part, of_slot, lambda _: NamedSharding(mesh, P()))
+    return _map_arrays(component, of_slot, lambda _: NamedSharding(mesh, P()))
 
 
 def _map_arrays(
-    outermost: AnyPart, on_slot: Callable[[Any, str, AxisMap], Any], on_other: Callable[[Any], Any]
-) -> AnyPart:
-    def map_part(prefix: str, part: Part) -> Part:
-        def on_buffer(slot: str, names: tuple[str, ...], held: Any) -> Any:
-            axes = (None,) * (len(names) > 1) + part._plan.specs[names[0]][slot].axes
-            return jax.tree.map(lambda x: on_slot(x, names[0], axes), held)
+    outermost: AnyComponent,
+    on_slot: Callable[[Any, str, AxisMap], Any],
+    on_other: Callable[[Any], Any],
+) -> AnyComponent:
+    """Map `on_slot(array, name, axes)` over the arrays that belong to a parameter."""
 
-        state = {
-            slot: {key: on_buffer(slot, part._plan.buffers[key], x) for key, x in held.items()}
-            for slot, held in part.state.items()
+    def map_component(_: str, component: Component) -> Component:
+        setup = setup_of(component)
+
+        def map_buffer(slot: str, key: str, buffer: Any) -> Any:
+            first, *others = setup.plan.buffers[key]
+            axes = setup.specs[first][slot].axes
+            if others:
+                axes = (None, *axes)  # a pack has a further axis in front
+            return jax.tree.map(lambda x: on_slot(x, first, axes), buffer)
+
+        state = {}
+        for slot, buffers in component.state.items():
+            state[slot] = {key: map_buffer(slot, key, buffer) for key, buffer in buffers.items()}
+        remainders = {
+            name: on_slot(x, name, tuple(range(x.ndim))) for name, x in setup.remainders.items()
         }
-        remainder = {n: on_slot(x, n, tuple(range(x.ndim))) for n, x in part._remainder.items()}
-        done = set(map(id, children(part).values()))
-        rest = jax.tree.map(
-            lambda x: x if id(x) in done else on_other(x),
-            altered(part, state={}, _remainder={}),
-            is_leaf=lambda x: id(x) in done,
-        )
-        return altered(rest, state=state, _remainder=remainder)
 
-    return map_parts(outermost, map_part)
+        mapped_children = set(map(id, children(component).values()))
+        rest = jax.tree.map(
+            lambda x: x if id(x) in mapped_children else on_other(x),
+            with_setup(altered(component, state={}), remainders={}),
+            is_leaf=lambda x: id(x) in mapped_children,
+        )
+        return with_setup(altered(rest, state=state), remainders=remainders)
+
+    return map_components(outermost, map_component)

@@ -1,10 +1,7 @@
-"""Widen a model's weights and gradients on the way in, and round once on the way out."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Widen a model's weights and gradients on the way in, and round them once on the way out."""
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._math import (
     Flag,
@@ -16,6 +13,7 @@ from .._math import (
     is_half,
     is_traced,
     noise,
+    raise_if_any,
     rounding,
     select,
     some,
@@ -23,101 +21,107 @@ from .._math import (
     working_dtype,
 )
 from .._model.layout import Layout
-from .._model.mismatch import complain, differences, same_kind
-from .fields import altered
-
-if TYPE_CHECKING:
-    from .part import AnyPart, Part
+from .._model.mismatch import differences, same_kind
+from .._protocol.component import AnyComponent, Component, setup_of, with_setup
+from .._protocol.setup import Setup
 
 
-def compensated(part: Part) -> list[str]:
+def compensated(setup: Setup) -> list[str]:
     """The parameters that need a remainder beside them."""
-    if part._plan.storage.rounding != "compensated":
+    if setup.storage.rounding != "compensated":
         return []
-    return [name for name, param in part._layout.trainable.items() if is_half(param.dtype)]
+    return [name for name, parameter in setup.trainable.items() if is_half(parameter.dtype)]
 
 
-def fresh_remainder(part: Part) -> Named:
-    return {n: jnp.zeros(part._layout.trainable[n].shape, jnp.int16) for n in compensated(part)}
+def fresh_remainders(setup: Setup) -> Named:
+    return {name: jnp.zeros(setup.trainable[name].shape, jnp.int16) for name in compensated(setup)}
 
 
-def with_master(part: AnyPart, params: Named, master: Named) -> AnyPart:
-    """`part` with the bits that rounding `master` to `params` left out."""
-    if part._plan.storage.rounding != "compensated":
+def with_master(component: AnyComponent, params: Named, master: Named) -> AnyComponent:
+    """`component` with the bits that rounding `master` to `params` left out."""
+    setup = setup_of(component)
+    if setup.storage.rounding != "compensated":
         raise ValueError('master= needs Storage(rounding="compensated"), which keeps its low bits.')
-    complain(
+    raise_if_any(
         "master is not shaped like the model",
-        differences(part._layout.params, master, same_kind),
+        differences(setup.parameters, master, same_kind),
         "Pass the model as it was before it was cast to half precision.",
     )
-    remainder, unlike = {}, []
-    for name in part._remainder:
-        wide, half = cast(master[name], jnp.float32), params[name]
-        rounded, remainder[name] = rounding.split(wide, half.dtype)
+    remainders, unlike = {}, []
+    for name in setup.remainders:
+        half = params[name]
+        rounded, remainders[name] = rounding.split(cast(master[name], jnp.float32), half.dtype)
         if not is_traced((rounded, half)) and jnp.any(rounded != half):
             unlike.append(name)
     if unlike:
         raise ValueError(f"The model is not master, rounded to the nearest: see {some(unlike)}.")
-    return altered(part, _remainder=remainder)
+    return with_setup(component, remainders=remainders)
 
 
-def working_params(part: Part, params: Named) -> Named:
+def working_params(setup: Setup, params: Named) -> Named:
     """The trainable parameters, strongly typed, with all the bits that are known."""
-    return {
-        name: rounding.join(params[name], part._remainder[name])
-        if name in part._remainder
-        else cast(params[name], working_dtype(param.dtype))
-        for name, param in part._layout.trainable.items()
-    }
+    working = {}
+    for name, parameter in setup.trainable.items():
+        if name in setup.remainders:
+            working[name] = rounding.join(params[name], setup.remainders[name])
+        else:
+            working[name] = cast(params[name], working_dtype(parameter.dtype))
+    return working
 
 
 def working_grads(layout: Layout, grads: Named, loss_scale: Scalar | None = None) -> Named:
-    """Directions of steepest ascent: `jax.grad` gives their complex conjugates."""
-    found = {}
-    for name, param in layout.trainable.items():
-        grad = conjugate(cast(grads[name], working_dtype(param.dtype)))
-        found[name] = grad if loss_scale is None else times(1 / loss_scale, grad)
-    return found
+    """Directions of steepest ascent. `jax.grad` gives their complex conjugates."""
+    working = {}
+    for name, parameter in layout.trainable.items():
+        grad = conjugate(cast(grads[name], working_dtype(parameter.dtype)))
+        working[name] = grad if loss_scale is None else times(1 / loss_scale, grad)
+    return working
 
 
 def nearest_params(layout: Layout, working: Named) -> Named:
+    """Working parameters in the model's dtypes."""
     return {name: cast(x, layout.trainable[name].dtype) for name, x in working.items()}
 
 
 def visible_params(layout: Layout, working: Named) -> Named:
     """Working parameters with only the bits that the model, and so the loss, can hold."""
-    dtypes = {name: param.dtype for name, param in layout.trainable.items()}
-    return {
-        name: rounding.round_with(jnp.round, x, dtypes[name]) if is_half(dtypes[name]) else x
-        for name, x in working.items()
-    }
-
-
-def randomly_rounded(part: Part, working: Named, purpose: str = "") -> Named:
-    """In the model's dtypes, and right on average where those are half precision."""
-    layout, rounded = part._layout, {}
+    visible = dict(working)
     for name, x in working.items():
-        if is_half(dtype := layout.trainable[name].dtype):
-            salt = noise.salt(part._plan.storage.seed, part.count, purpose + name)
-            x = rounding.round_stochastically(x, dtype, salt)
-        rounded[name] = x
-    return rounded
+        dtype = layout.trainable[name].dtype
+        if is_half(dtype):
+            visible[name] = rounding.round_with(jnp.round, x, dtype)
+    return visible
+
+
+def randomly_rounded(component: Component, name: str, x: Array, purpose: str = "") -> Array:
+    """One parameter in the model's dtype, and right on average if that is half precision."""
+    setup = setup_of(component)
+    dtype = setup.trainable[name].dtype
+    if not is_half(dtype):
+        return x
+    salt = noise.salt(setup.storage.seed, component.count, purpose + name)
+    return rounding.round_stochastically(x, dtype, salt)
 
 
 def stored_params(
-    part: AnyPart, working: Named, old: Named, applied: Flag
-) -> tuple[Named, AnyPart]:
-    """The new weights in the model's dtypes, and `part` with what that left over."""
-    layout, params, remainder = part._layout, {}, {}
+    component: AnyComponent, working: Named, old: Named, applied: Flag
+) -> tuple[Named, AnyComponent]:
+    """The new weights in the model's dtypes, and `component` with the bits that this left over.
+
+    If no update was `applied`, half-precision weights keep their bits.
+    """
+    setup = setup_of(component)
+    params, remainders = {}, {}
     for name, x in working.items():
-        dtype, domain = layout.trainable[name].dtype, layout.trainable[name].domain
-        x = x if domain is None else domain.clip(x)
-        if name in part._remainder:
-            before = old[name], part._remainder[name]
-            x, remainder[name] = select(applied, rounding.split(x, dtype), before)
-        elif is_half(dtype) and part._plan.storage.rounding == "stochastic":
-            x = select(applied, randomly_rounded(part, {name: x})[name], old[name])
-        elif is_half(dtype):
-            x = select(applied, x.astype(dtype), old[name])
+        parameter = setup.trainable[name]
+        if parameter.domain is not None:
+            x = parameter.domain.clip(x)
+        if name in setup.remainders:
+            before = old[name], setup.remainders[name]
+            x, remainders[name] = select(applied, rounding.split(x, parameter.dtype), before)
+        elif is_half(parameter.dtype) and setup.storage.rounding == "stochastic":
+            x = select(applied, randomly_rounded(component, name, x), old[name])
+        elif is_half(parameter.dtype):
+            x = select(applied, x.astype(parameter.dtype), old[name])
         params[name] = as_weak_as(old[name], x)
-    return params, altered(part, _remainder=remainder)
+    return params, with_setup(component, remainders=remainders)

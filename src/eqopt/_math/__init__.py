@@ -40,7 +40,10 @@ from .moments import (
 from .numerics import (
     abs2,
     all_finite,
+    any_nonzero,
     clip,
+    differ,
+    difference,
     divide,
     dot,
     global_norm,
@@ -57,5 +60,5 @@ from .numerics import (
     total,
     with_global_norm_at_most,
 )
-from .text import show, some
-from .types import Count, Flag, Magnitudes, Moments, Named, Scalar, Slots, Tensor, Tree
+from .text import raise_if_any, show, some
+from .types import Count, Flag, Magnitudes, Moments, Named, NoSlots, Scalar, Slots, Tensor, Tree

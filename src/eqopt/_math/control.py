@@ -17,7 +17,7 @@ LANDMARK = "eqopt_"
 
 
 def landmark(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
-    """`function` under jit, with a name by which `_fusion` knows it in a jaxpr."""
+    """`function` under jit, with a name by which `_kernel` knows it in a jaxpr."""
     named = functools.wraps(function)(lambda *arguments: function(*arguments))
     named.__name__ = LANDMARK + function.__name__.lstrip("_")
     return jax.jit(named, **options)

@@ -19,7 +19,7 @@ from .types import Count
 
 def salt(seed: int, step: Count, name: str) -> UInt32[Array, ""]:
     label = np.uint32(zlib.crc32(f"{seed}/{name}".encode()))
-    return _mix(_mix(step.astype(jnp.uint32)) ^ label)
+    return mix(mix(step.astype(jnp.uint32)) ^ label)
 
 
 @functools.partial(landmark, static_argnums=1)
@@ -33,10 +33,10 @@ def bits(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "*sha
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _mix(index * np.uint32(0x9E3779B9) + salt)
+    return mix(index * np.uint32(0x9E3779B9) + salt)
 
 
-def _mix(x: Array) -> Array:
+def mix(x: Array) -> Array:
     """An avalanche step with the constants of MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

@@ -150,6 +150,20 @@ def all_finite(arrays: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, flags, jnp.array(True))
 
 
+def any_nonzero(arrays: dict[str, Array]) -> Array:
+    flags = (jnp.any(x != 0) for x in arrays.values())
+    return functools.reduce(operator.or_, flags, jnp.array(False))
+
+
+def difference(xs: dict[str, Array], ys: dict[str, Array]) -> dict[str, Array]:
+    return {name: x - ys[name] for name, x in xs.items()}
+
+
+@jax.jit
+def differ(xs: dict[str, Array], ys: dict[str, Array]) -> Array:
+    return any_nonzero(difference(xs, ys))
+
+
 def clip(x: Tensor, limit: Array | float) -> Tensor:
     """`x` within `[-limit, limit]`, taking a complex number as a pair of real ones."""
     if is_complex(x.dtype):

@@ -7,19 +7,40 @@ from jax.core import Tracer
 
 from .arrays import is_array, is_real
 
+_MOST_SHOWN = 4
+
 
 def show(value: object) -> str:
+    """A number as a number, an array as its dtype and shape, and a function by its name."""
     if is_array(value):
-        known = not isinstance(value, Tracer | jax.ShapeDtypeStruct)
-        if known and value.shape == () and is_real(value):
+        has_values = not isinstance(value, Tracer | jax.ShapeDtypeStruct)
+        if has_values and value.shape == () and is_real(value):
             return f"{float(value):.7g}"
         return f"{value.dtype}{list(value.shape)}"
     if type(value) is tuple:
-        return f"({', '.join(map(show, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(show, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return getattr(value, "__name__", None) or repr(value)
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few names."""
+    """The first few names, and how many more there are."""
     names = list(names)
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    text = ", ".join(names[:_MOST_SHOWN])
+    if len(names) > _MOST_SHOWN:
+        text += f" and {len(names) - _MOST_SHOWN} more"
+    return text
+
+
+def raise_if_any(
+    headline: str, problems: Iterable[str], fix: str, error: type[Exception] = TypeError
+) -> None:
+    """If there are problems, raise an error that lists the first few and says how to fix them."""
+    problems = list(problems)
+    if not problems:
+        return
+    lines = problems[:_MOST_SHOWN]
+    if len(problems) > _MOST_SHOWN:
+        lines.append(f"... and {len(problems) - _MOST_SHOWN} more")
+    listing = "".join(f"  {line}\n" for line in lines)
+    raise error(f"{headline}:\n{listing}{fix}")

@@ -23,6 +23,10 @@ Count: TypeAlias = Int[Array, ""]
 Flag: TypeAlias = Bool[Array, ""] | bool
 
 
+class NoSlots(TypedDict):
+    pass
+
+
 class Moments(TypedDict):
     """Adam's two slots."""
 

@@ -11,18 +11,22 @@ from jaxtyping import Array, Inexact
 
 from .._math import Tensor
 
+UNKNOWN = "?"
+"""How `summary()` prints the axes of an undeclared array."""
+
+_NO_AXES = "-"
 _WORD = re.compile(r"(?:(?P<parts>[1-9][0-9]*)\*(?=in|out))?(?P<kind>in|out|stack)")
 
 
 class Role(enum.Enum):
-    """What a parameter does in the Equinox layer that owns it.
+    """What a parameter does in the model.
 
     Attributes:
         MATRIX: The weight of a linear, convolutional or recurrent layer.
         EMBEDDING: The table of an `Embedding`.
         BIAS: The bias of a linear, convolutional or recurrent layer.
         NORM: The gain or shift of a normalisation layer.
-        OTHER: An array that no such layer owns, like those in a plain dict.
+        OTHER: Any other array, and one that nothing explains, like those in a plain dict.
     """
 
     MATRIX = "matrix"
@@ -39,8 +43,6 @@ class Role(enum.Enum):
 class Axes:
     """The meaning of a parameter's axes.
 
-    An array that no layer owns is read as `(..., out, in)`.
-
     Attributes:
         shape: The parameter's shape.
         outputs: The axes that run over output features.
@@ -49,6 +51,8 @@ class Axes:
         groups: The number of independent blocks in a grouped convolution.
         splits: The number of independent matrices along each axis, where `init` was given
             `axes=`. Otherwise it is empty.
+        known: False for an undeclared array of rank 2 or more. Its last two axes then stand in
+            for the outputs and inputs, which suits only a formula that treats both alike.
     """
 
     shape: tuple[int, ...]
@@ -57,6 +61,37 @@ class Axes:
     stack: tuple[int, ...] = ()
     groups: int = 1
     splits: tuple[int, ...] = ()
+    known: bool = True
+
+    def __str__(self) -> str:
+        """One word for each axis, as `init(axes=)` takes them."""
+        if not self.known:
+            return UNKNOWN
+        words = []
+        for axis in range(len(self.shape)):
+            word = "in" if axis in self.inputs else "out" if axis in self.outputs else "stack"
+            parts = self.splits[axis] if self.splits else 1
+            if self.outputs[:1] == (axis,):
+                parts *= self.groups
+            words.append(word if parts == 1 else f"{parts}*{word}")
+        return " ".join(words) or _NO_AXES
+
+    def require_known(self, needed_by: str, name: str | None = None) -> None:
+        """Raise a `TypeError` if it is not known which axes are inputs and which are outputs.
+
+        Args:
+            needed_by: The name of the optimizer that has to know, for the message.
+            name: That of the parameter. Within `init_leaf`, the engine adds it.
+        """
+        if not self.known:
+            example = "in out" if len(self.shape) == 2 else "... in out"
+            raise TypeError(
+                f"{needed_by} has to know which axes of {name or 'this array'}, of shape "
+                f"{self.shape}, are its inputs and which its outputs, and no layer says. Let init "
+                "read that from the model, "
+                "init(model, trace=lambda m: loss_fn(m, batch)), or declare it, as in "
+                f"init(model, axes={{name: '{example}'}}) for a weight that is used as x @ W."
+            )
 
     @property
     def layer(self) -> tuple[int, ...]:
@@ -96,20 +131,33 @@ class Axes:
         return shape, (stack + others, outputs, inputs)
 
 
-def declared_axes(text: str, name: str, shape: tuple[int, ...]) -> Axes:
-    """Read one word for each axis, as in `"stack in 3*out"`."""
-    words = [_WORD.fullmatch(word) for word in text.split()] if isinstance(text, str) else [None]
-    kinds = [word["kind"] for word in words if word]
-    if not all(words) or len(words) != len(shape) or not {"in", "out"} <= set(kinds):
+def parse_axes(text: object, name: str, shape: tuple[int, ...]) -> Axes:
+    """Read one word for each axis, as in `"stack in 3*out"` or `"... out in"`."""
+    words = _words(text, len(shape))
+    matches = [match for word in words if (match := _WORD.fullmatch(word))]
+    axes_of: dict[str, tuple[int, ...]] = {"out": (), "in": (), "stack": ()}
+    for axis, match in enumerate(matches):
+        axes_of[match["kind"]] += (axis,)
+    lacks_outputs = axes_of["in"] and not axes_of["out"]
+    if not len(words) == len(matches) == len(shape) or lacks_outputs:
         raise ValueError(
             f"axes: {text!r} does not describe {name}, of shape {shape}. Give one word for each "
-            "axis, with at least one 'in' and one 'out', as in 'stack in 3*out'."
+            "axis, out of 'in', 'out' and 'stack', as in 'stack in 3*out'. An 'in' needs an "
+            "'out', and '...' stands for any number of stack axes."
         )
-    parts = tuple(int(word["parts"] or 1) for word in words if word)
-    if any(size % n for size, n in zip(shape, parts, strict=True)):
+    splits = tuple(int(match["parts"] or 1) for match in matches)
+    if any(size % parts for size, parts in zip(shape, splits, strict=True)):
         raise ValueError(f"axes: {text!r} does not split {name}, of shape {shape}, evenly.")
-    outputs, inputs, stack = (
-        tuple(axis for axis, kind in enumerate(kinds) if kind == wanted)
-        for wanted in ("out", "in", "stack")
-    )
-    return Axes(shape, outputs, inputs, stack, splits=parts)
+    return Axes(shape, axes_of["out"], axes_of["in"], axes_of["stack"], splits=splits)
+
+
+def _words(text: object, rank: int) -> list[str]:
+    if not isinstance(text, str):
+        return [repr(text)]
+    if text == _NO_AXES:
+        return []
+    words = text.split()
+    if "..." in words:
+        at = words.index("...")
+        words[at : at + 1] = ["stack"] * (rank - len(words) + 1)
+    return words

@@ -8,53 +8,71 @@ from .axes import Axes, Role
 
 
 class Owner(NamedTuple):
-    """What a layer says of one of its arrays."""
+    """What a layer says of one of its arrays.
+
+    Attributes:
+        role: What the array does.
+        rank: The array's rank in a single layer, if that is fixed. Further axes are a stack.
+        layer: The name of the layer's class, or `None` if no known layer owns the array.
+        groups: The number of groups of a convolution.
+        follows_neighbours: It has no fixed rank, but is stacked like the layers near it.
+    """
 
     role: Role
-    rank: int | None  # that of a single layer's array; further axes come from stacking
+    rank: int | None
+    layer: str | None = None
     groups: int = 1
-    follows_neighbours: bool = False  # has no fixed rank, but is stacked as the layers near it
+    follows_neighbours: bool = False
 
     def axes(self, shape: tuple[int, ...]) -> Axes:
-        axes = tuple(range(len(shape)))
-        is_known = self.rank is not None and self.rank <= len(shape)
-        depth = len(shape) - (self.rank or 0) if is_known else 0
-        stack, own = axes[:depth], axes[depth:]
-        if (not is_known or self.follows_neighbours) and len(own) > 1:
+        everything = tuple(range(len(shape)))
+        if self.rank is None or self.rank > len(shape):
+            if len(shape) < 2:
+                return Axes(shape, everything)
+            return Axes(shape, everything[-2:-1], everything[-1:], known=False)
+
+        depth = len(shape) - self.rank
+        stack, own = everything[:depth], everything[depth:]
+        if self.follows_neighbours and len(own) > 1:
             return Axes(shape, own[-2:-1], own[-1:], stack)
         if self.role is Role.MATRIX:
             # Equinox stores transposed convolutions as (out, in, *kernel) too.
             return Axes(shape, own[:1], own[1:], stack, self.groups)
-        if self.role is Role.EMBEDDING and is_known:
+        if self.role is Role.EMBEDDING:
             return Axes(shape, own[1:], own[:1], stack)
         return Axes(shape, own, stack=stack)
 
 
 def owner(layer: object, field: str) -> Owner:
-    role, rank = _role_and_rank(layer, field)
-    groups = layer.groups if isinstance(layer, nn.Conv | nn.ConvTranspose) else 1
-    return Owner(role, rank, groups, isinstance(layer, nn.PReLU | nn.WeightNorm))
-
-
-def _role_and_rank(layer: object, field: str) -> tuple[Role, int | None]:
+    """What `layer` says of the array in this field."""
     match layer, field:
         case nn.Linear(), "weight":
-            return Role.MATRIX, 2
+            found = Owner(Role.MATRIX, 2)
         case nn.GRUCell() | nn.LSTMCell(), "weight_ih" | "weight_hh":
-            return Role.MATRIX, 2
+            found = Owner(Role.MATRIX, 2)
         case nn.Linear() | nn.GRUCell() | nn.LSTMCell(), "bias" | "bias_n":
-            return Role.BIAS, 1
+            found = Owner(Role.BIAS, 1)
         case nn.Conv() | nn.ConvTranspose(), "weight":
-            return Role.MATRIX, 2 + layer.num_spatial_dims
+            found = Owner(Role.MATRIX, 2 + layer.num_spatial_dims, groups=layer.groups)
         case nn.Conv() | nn.ConvTranspose(), "bias":
-            return Role.BIAS, 1 + layer.num_spatial_dims
+            found = Owner(Role.BIAS, 1 + layer.num_spatial_dims)
         case nn.Embedding(), "weight":
-            return Role.EMBEDDING, 2
+            found = Owner(Role.EMBEDDING, 2)
         case nn.LayerNorm() | nn.RMSNorm(), "weight" | "bias":
-            return Role.NORM, len(layer.shape)
+            found = Owner(Role.NORM, len(layer.shape))
         case nn.GroupNorm() | nn.BatchNorm(), "weight" | "bias":
-            return Role.NORM, 1
+            found = Owner(Role.NORM, 1)
         case nn.WeightNorm(), "g":
-            return Role.NORM, None
+            found = Owner(Role.NORM, None, follows_neighbours=True)
+        case nn.PReLU(), _:
+            found = Owner(Role.OTHER, None, follows_neighbours=True)
         case _:
-            return Role.OTHER, None
+            return Owner(Role.OTHER, None)
+    return found._replace(layer=_equinox_class(layer))
+
+
+def _equinox_class(layer: object) -> str:
+    """The most general of Equinox's layers that this is: `Conv` for a `Conv2d` or its subclass."""
+    bases = [base for base in type(layer).__mro__ if base.__module__.startswith("equinox.nn.")]
+    names = [base.__name__ for base in bases if base is not nn.StatefulLayer]
+    return names[-1]

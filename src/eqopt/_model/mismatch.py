@@ -1,13 +1,12 @@
 """Compare two sets of named arrays, and say briefly how they differ."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._math import dtype_of, is_array, is_complex, is_inexact, is_numeric
-
-_SHOWN = 4
 
 DtypeRule = Callable[[Any, Any], bool]
 
@@ -25,35 +24,30 @@ def same_kind(expected: Any, found: Any) -> bool:
 
 def differences(
     expected: Mapping[str, Any], found: Mapping[str, Any], dtypes_fit: DtypeRule = same_dtype
-) -> Iterator[str]:
-    """One line per offending name. Expected values need only a shape and a dtype."""
-    lines = {}
-    for name, want in expected.items():
-        got: Any = found.get(name)
-        if not is_numeric(got):
-            what = "nothing" if got is None else f"a {type(got).__name__}"
-            lines[name] = f"expected shape {tuple(want.shape)}, found {what}"
-        elif np.shape(got) != tuple(want.shape):
-            lines[name] = f"expected shape {tuple(want.shape)}, found {np.shape(got)}"
-        elif not dtypes_fit(want, got):
-            dtype = got.dtype if is_array(got) else dtype_of(got)
-            lines[name] = f"expected dtype {want.dtype}, found {dtype}"
-    extras = {
-        name: f"expected nothing, found shape {np.shape(got)}"
-        for name, got in found.items()
-        if name not in expected
-    }
-    # Alternate, so that a renamed array shows under both of its names.
-    queues = [list(lines.items()), list(extras.items())]
-    for i in range(max(map(len, queues))):
-        yield from (": ".join(queue[i]) for queue in queues if i < len(queue))
+) -> list[str]:
+    """One line for each name that differs. Expected values need only a shape and a dtype."""
+    wrong = []
+    for name, wanted in expected.items():
+        if difference := _difference(wanted, found.get(name), dtypes_fit):
+            wrong.append(f"{name}: {difference}")
+    extra = []
+    for name, array in found.items():
+        if name not in expected:
+            extra.append(f"{name}: expected nothing, found shape {np.shape(array)}")
+    # Messages show only the first lines. Alternating shows a renamed array under both names.
+    alternating = itertools.chain.from_iterable(itertools.zip_longest(wrong, extra))
+    return [line for line in alternating if line is not None]
 
 
-def complain(
-    headline: str, lines: Iterable[str], mend: str, error: type[TypeError] = TypeError
-) -> None:
-    """Raise a `TypeError` with the first few lines, if there are any."""
-    if lines := list(lines):
-        more = [f"... and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
-        body = "".join(f"  {line}\n" for line in lines[:_SHOWN] + more)
-        raise error(f"{headline}:\n{body}{mend}")
+def _difference(wanted: Any, found: Any, dtypes_fit: DtypeRule) -> str | None:
+    shape = tuple(wanted.shape)
+    if found is None:
+        return f"expected shape {shape}, found nothing"
+    if not is_numeric(found):
+        return f"expected shape {shape}, found a {type(found).__name__}"
+    if np.shape(found) != shape:
+        return f"expected shape {shape}, found {np.shape(found)}"
+    if not dtypes_fit(wanted, found):
+        dtype = found.dtype if is_array(found) else dtype_of(found)
+        return f"expected dtype {wanted.dtype}, found {dtype}"
+    return None

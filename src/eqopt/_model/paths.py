@@ -12,13 +12,14 @@ import jax
 import jax.tree_util as jtu
 from jaxtyping import PyTree
 
+from .._math import is_inexact_array, is_python_float
 from . import layers
 
 _FLAX_STATISTICS = {"BatchStat", "Cache", "Intermediate", "RngState"}
 
 
 class Use(enum.Enum):
-    """What a leaf is for, as far as its place tells. Only the first trains unasked."""
+    """What a leaf is for, as far as its place tells. Only the first trains by default."""
 
     PARAMETER = enum.auto()
     SETTING = enum.auto()  # a hyperparameter of an optimizer or schedule that the model holds
@@ -48,27 +49,29 @@ class Structure:
     sites: tuple[Site, ...]
     positions: dict[str, int]  # by path
     has_modules: bool
+    has_numeric_keys: bool
 
 
 class Flat:
-    """A tree taken apart."""
+    """A tree taken apart. Iterating gives each leaf with its site."""
 
     def __init__(self, tree: PyTree):
-        self.leaves, self._treedef = jax.tree.flatten(tree)
-        # Walk the tree itself: some classes cannot be built around placeholders.
-        if not (cell := _cell(self._treedef)):
-            cell.append(_structure(tree, self._treedef))
-        self.structure: Structure = cell[0]
+        self.leaves, self.treedef = jax.tree.flatten(tree)
+        self.structure = _cached_structure(tree, self.treedef)
 
     def __iter__(self) -> Iterator[tuple[Site, Any]]:
         return zip(self.structure.sites, self.leaves, strict=True)
+
+    def is_floating(self, leaf: object) -> bool:
+        """Whether a leaf could train. A Python float can, unless the tree holds a module."""
+        return is_inexact_array(leaf) or (not self.structure.has_modules and is_python_float(leaf))
 
     def rebuild(self, changes: Mapping[str, object]) -> PyTree:
         """The tree, with the leaves at the given paths replaced."""
         leaves = list(self.leaves)
         for path, leaf in changes.items():
             leaves[self.structure.positions[path]] = leaf
-        return self._treedef.unflatten(leaves)
+        return self.treedef.unflatten(leaves)
 
 
 def dotted(path: jtu.KeyPath) -> str:
@@ -76,60 +79,93 @@ def dotted(path: jtu.KeyPath) -> str:
 
 
 def unique_names(paths: list[jtu.KeyPath], root: str) -> list[str]:
-    """Dotted names; those that would collide (`{"a.b": _, "a": {"b": _}}`) are spelt out."""
+    """Dotted names. Those that would collide, as in `{"a.b": _, "a": {"b": _}}`, are spelt out."""
     names = [dotted(path) if path else root for path in paths]
     uses = collections.Counter(names)
-    return [
-        name if uses[name] == 1 else jtu.keystr(path)
-        for name, path in zip(names, paths, strict=True)
-    ]
+    for index, path in enumerate(paths):
+        if uses[names[index]] > 1:
+            names[index] = jtu.keystr(path)
+    return names
+
+
+def _cached_structure(tree: PyTree, treedef: object) -> Structure:
+    # The structure is read from the tree itself, since some classes cannot be built around
+    # placeholders. So the cache holds a dict, which the first tree of each kind fills.
+    known = _structures(treedef)
+    if None not in known:
+        known[None] = _structure(tree, treedef)
+    if not known[None].has_numeric_keys:
+        return known[None]
+    # The keys 1, 1.0 and True make equal treedefs, but other names.
+    spelling = str(treedef)
+    if spelling not in known:
+        known[spelling] = _structure(tree, treedef)
+    return known[spelling]
 
 
 @functools.lru_cache(maxsize=256)
-def _cell(treedef: object) -> list[Structure]:
-    return []
+def _structures(treedef: object) -> dict[str | None, Structure]:
+    return {}
+
+
+class _Place(NamedTuple):
+    path: tuple
+    ancestors: tuple  # the nodes above the leaf, from the root down
+    box: type | None
 
 
 def _structure(tree: PyTree, treedef: object) -> Structure:
-    found = list(_walk(tree, (), (), None))
-    names = unique_names([path for path, *_ in found], root="params")
-    sites = tuple(_site(name, *place) for name, place in zip(names, found, strict=True))
+    places = list(_places(tree, _Place((), (), None)))
+    names = unique_names([place.path for place in places], root="params")
+    sites = tuple(map(_site, names, places))
+    dict_keys = [key for place in places for key in place.path if isinstance(key, jtu.DictKey)]
     return Structure(
         treedef,
         sites,
         positions={site.path: position for position, site in enumerate(sites)},
         has_modules=any(map(_is_module, jax.tree.leaves(tree, _is_module))),
+        has_numeric_keys=any(isinstance(key.key, int | float) for key in dict_keys),
     )
 
 
-def _walk(node: object, path: tuple, ancestors: tuple, box: type | None) -> Iterator[tuple]:
+def _places(node: object, place: _Place) -> Iterator[_Place]:
     for key, child in jtu.tree_leaves_with_path(node, lambda x: x is not node):
         if not key:
-            yield path, ancestors, box
+            yield place
         elif "Variable" in _flax_classes(type(node)):
             # Flax NNX wraps each array in a `Variable` for `init`, but not for `update`.
-            yield from _walk(child, path, ancestors, type(node))
+            yield from _places(child, place._replace(box=type(node)))
         else:
-            yield from _walk(child, path + key, (*ancestors, node), box)
+            yield from _places(child, _Place(place.path + key, (*place.ancestors, node), place.box))
 
 
-def _site(name: str, path: tuple, ancestors: tuple, box: type | None) -> Site:
-    keys, types = tuple(dotted((key,)) for key in path), tuple(map(type, ancestors))
-    # By a mark, since the engine's classes belong to a later room.
-    ours = [depth for depth, cls in enumerate(types) if hasattr(cls, "_eqopt_kind")]
-    fields = [ancestors[depth].__dataclass_fields__.get(keys[depth]) for depth in ours]
-    layer, key = (ancestors[-1], keys[-1]) if keys else (None, "")
+def _site(name: str, place: _Place) -> Site:
+    keys = tuple(dotted((key,)) for key in place.path)
+    classes = tuple(map(type, place.ancestors))
+    layer, field = (place.ancestors[-1], keys[-1]) if keys else (None, "")
 
-    is_state = any(isinstance(node, eqx.nn.StateIndex | eqx.nn.State) for node in ancestors)
-    if is_state or (isinstance(layer, eqx.nn.Dropout) and key == "p"):
+    # eqopt's own classes are defined in a later layer, so they are known by a mark.
+    ours = [depth for depth, cls in enumerate(classes) if hasattr(cls, "_eqopt_kind")]
+    our_fields = [classes[depth].__dataclass_fields__.get(keys[depth]) for depth in ours]
+    holder, domain = None, None
+    if ours:
+        holder = ours[0]
+        domain = our_fields[-1] and our_fields[-1].metadata.get("domain")
+
+    is_equinox_state = any(issubclass(cls, eqx.nn.StateIndex | eqx.nn.State) for cls in classes)
+    is_dropout_rate = isinstance(layer, eqx.nn.Dropout) and field == "p"
+    is_our_state = any(our_field and not our_field.init for our_field in our_fields)
+    is_flax_statistic = place.box and _flax_classes(place.box) & _FLAX_STATISTICS
+    if is_equinox_state or is_dropout_rate:
         use = Use.BUFFER
-    elif any(f and not f.init for f in fields) or (box and _flax_classes(box) & _FLAX_STATISTICS):
+    elif is_our_state or is_flax_statistic:
         use = Use.STATE
+    elif ours:
+        use = Use.SETTING
     else:
-        use = Use.SETTING if ours else Use.PARAMETER
-    domain = fields[-1].metadata.get("domain") if fields and fields[-1] else None
-    holder, owner = ours[0] if ours else None, layers.owner(layer, key)
-    return Site(name, jtu.keystr(path), keys, types, holder, box, use, owner, domain)
+        use = Use.PARAMETER
+    path, owner = jtu.keystr(place.path), layers.owner(layer, field)
+    return Site(name, path, keys, classes, holder, place.box, use, owner, domain)
 
 
 def _flax_classes(cls: type) -> set[str]:

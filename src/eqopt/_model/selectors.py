@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import difflib
 import fnmatch
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 
 from .._math import is_array, show, some
 from .axes import Role
+from .parameter import Parameter
 from .paths import Flat, Site, Use
 
 Selector: TypeAlias = str | type | Role | Callable[[Any], Any] | Collection[Any] | eqx.Module | None
@@ -24,20 +24,21 @@ _FORMS = (
     "Use a glob ('head.*'), a module class, an eqopt.Role, a function (lambda m: m.head), "
     "a tree of booleans shaped like the model, or a tuple of them."
 )
-_FLAX_NAMES = {
-    Role.MATRIX: "kernel",
-    Role.EMBEDDING: "embedding",
-    Role.BIAS: "bias",
-    Role.NORM: "scale",
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """A selector after `init`: a collection of names, so that it pickles and compares equal."""
+    """A selector after `init`: a collection of names, so that it pickles and compares equal.
+
+    Attributes:
+        names: The parameters that it picked.
+        among: Those that it had to pick from.
+        by_role: Whether it went by a `Role`. Later releases know the roles of more arrays.
+    """
 
     names: frozenset[str]
     among: frozenset[str]
+    by_role: bool = False
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
@@ -78,7 +79,7 @@ def as_selector(value: Any, label: str = "") -> Any:
         return tuple(sorted(map(as_selector, value), key=show))
     if callable(value) and not isinstance(value, eqx.Module):
         return value
-    where = f"{label}: " * bool(label)
+    where = f"{label}: " if label else ""
     raise TypeError(f"{where}this {type(value).__name__} is not a selector. {_FORMS}")
 
 
@@ -94,27 +95,43 @@ def as_pairs(value: Any, label: str) -> list[tuple[Any, Any]]:
     return [(as_selector(selector, label), x) for selector, x in pairs]
 
 
-class Candidate(NamedTuple):
-    site: Site
-    role: Role
-
-
 class Catalogue:
     """A model's floating-point arrays, for selectors to pick from."""
 
-    def __init__(self, model: Flat, candidates: dict[str, Candidate]):
+    def __init__(self, model: Flat, candidates: dict[str, Parameter]):
         self.model = model
         self.candidates = candidates
-
-    def restricted_to(self, names: Iterable[str]) -> "Catalogue":
-        return Catalogue(self.model, {name: self.candidates[name] for name in names})
+        self._sites = {site.name: site for site in model.structure.sites if site.name in candidates}
 
     def select(self, selector: Selector, label: str, required: bool = False) -> Selection:
-        """Resolve `selector`; `label` is what the user calls it."""
-        names = self._match(as_selector(selector, label), label)
+        """Resolve `selector`. `label` is what the user calls it, for messages."""
+        checked = as_selector(selector, label)
+        names = self._match(checked, label)
+        roles = _roles_in(checked)
+        if not names:
+            self._check_roles_are_known(roles, label)
         if required and not names:
             raise self._no_match(selector, label)
-        return Selection(frozenset(names), frozenset(self.candidates))
+        by_role = bool(roles) or (isinstance(checked, Selection) and checked.by_role)
+        return Selection(frozenset(names), frozenset(self.candidates), by_role)
+
+    def _check_roles_are_known(self, roles: list[Role], label: str) -> None:
+        """A role may match nothing, unless an undeclared array could be what the user meant."""
+        for role in roles:
+            suspects = [name for name, x in self._parameters().items() if x.could_be(role)]
+            if suspects:
+                raise ValueError(
+                    f"{label}: {role!r} matches nothing, but {some(suspects)} could have that "
+                    "role, and no layer says. Let init read the roles from the model, "
+                    "init(model, trace=lambda m: loss_fn(m, batch)), or declare them, as in "
+                    f"init(model, roles={{{suspects[0]!r}: {role!r}}}). Role.OTHER says that an "
+                    "array has none of the usual roles."
+                )
+
+    def _parameters(self) -> dict[str, Parameter]:
+        """The candidates, less the settings and state that a model holds."""
+        items = self.candidates.items()
+        return {name: x for name, x in items if self._sites[name].use is Use.PARAMETER}
 
     def _no_match(self, selector: Selector, label: str) -> ValueError:
         names = difflib.get_close_matches(show(selector), self.candidates, n=4, cutoff=0)
@@ -124,7 +141,7 @@ class Catalogue:
         )
 
     def _match(self, selector: Any, label: str) -> set[str]:
-        items = self.candidates.items()
+        sites = self._sites.items()
         match selector:
             case None:
                 return set()
@@ -135,32 +152,15 @@ class Catalogue:
             case _Mask():
                 return self._masked(selector, label)
             case Role():
-                return self._with_role(selector, label)
+                return {name for name, x in self._parameters().items() if x.role is selector}
             case type():
-                return {n for n, c in items if _lies_in(c.site, selector)}
+                return {name for name, site in sites if _lies_in(site, selector)}
             case str():
-                names = {n for n, c in items if _fits(c.site, selector)}
+                names = {name for name, site in sites if _fits(site, selector)}
             case _:
                 names = self._call(selector, label)
         if not names:
             raise self._no_match(selector, label)
-        return names
-
-    def _with_role(self, role: Role, label: str) -> set[str]:
-        own = {name: c for name, c in self.candidates.items() if c.site.use is Use.PARAMETER}
-        names = {name for name, c in own.items() if c.role is role}
-        lookalikes = (
-            n
-            for n, c in own.items()
-            if c.role is Role.OTHER and c.site.keys[-1:] == (_FLAX_NAMES.get(role),)
-        )
-        if not names and (missed := next(lookalikes, None)):
-            warnings.warn(
-                f"{label}: {role!r} matches nothing, not even {missed}, since roles come from "
-                f"Equinox layers. Pick such arrays by name, as in '*{_FLAX_NAMES[role]}', or "
-                "declare them with init(model, roles=...).",
-                stacklevel=2,
-            )
         return names
 
     def _reuse(self, selection: Selection, label: str) -> set[str]:
@@ -179,7 +179,7 @@ class Catalogue:
             return [site.keys[:depth] for depth in range(len(site.keys) + 1)]
 
         places = {keys for site in self.model.structure.sites for keys in prefixes(site)}
-        sites = {n: c.site for n, c in self.candidates.items() if c.site.use is not Use.STATE}
+        sites = {name: site for name, site in self._sites.items() if site.use is not Use.STATE}
         found = {n: [flags[k] for k in prefixes(site) if k in flags] for n, site in sites.items()}
         unfit = [".".join(keys) for keys, flag in flags.items() if flag and keys not in places]
         unfit += [n for n, site in sites.items() if not found[n] and site.use is Use.PARAMETER]
@@ -224,6 +224,12 @@ class _Marker:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+def _roles_in(selector: object) -> list[Role]:
+    if isinstance(selector, tuple):
+        return [role for item in selector for role in _roles_in(item)]
+    return [selector] if isinstance(selector, Role) else []
 
 
 def _is_boolean(leaf: object) -> bool:

@@ -1,1 +1,1 @@
-"""Update rules, one file per family."""
+"""The built-in update rules, by family."""

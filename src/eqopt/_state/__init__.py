@@ -1,1 +1,1 @@
-"""How slots are held: storage, packing and placement."""
+"""How per-parameter state is held in memory: compression and packing."""

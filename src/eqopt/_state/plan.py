@@ -1,9 +1,10 @@
-"""How one part's per-parameter state is laid out in buffers.
+"""How one optimizer's per-parameter state is laid out in buffers.
 
-A buffer holds one slot of one parameter, perhaps compressed, or with `pack=True` that
-slot of several small parameters, stacked. Nothing outside this file needs to know which.
+A buffer holds one slot of one parameter, perhaps compressed. With `pack=True` it may hold that
+slot of several small parameters, stacked. `Plan.unpacked` hides the difference.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -15,41 +16,54 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._math import cast, is_traced
-from .._math.control import landmark
+from .._math import cast, is_inexact, is_traced
 from .._math.numerics import LARGEST_SMALL
-from .._math.quantize import Quantized, dequantize, quantize
-from .._math.rounding import round_stochastically
 from .._math.types import State
-from .placement import AxisMap, Placement
-from .storage import Storage
+from .codecs import CODECS, Codec, Held
 
-Held: TypeAlias = Array | Quantized
+AxisMap: TypeAlias = tuple[int | None, ...]
+"""For each axis of a slot, the axis of the parameter that it runs along."""
 
 SMALLEST_COMPRESSED = 4096
 
 
 class Spec(NamedTuple):
-    """One slot of one parameter, as a rule sees it."""
+    """One slot of one parameter.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its dtype as a rule sees it.
+        codec: The name of the codec that compresses it, if one does.
+        axes: The parameter's axis behind each of its own.
+        from_weights: Whether it starts from the values of its parameter.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    held_as: str | None = None
+    codec: str | None = None
     axes: AxisMap = ()
-    from_weights: bool = False  # it starts from the values of its parameter
+    from_weights: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    specs: dict[str, dict[str, Spec]]  # by name, then by slot
-    kinds: dict[str, Hashable]  # parameters of one kind look alike to a rule
-    pack: bool
-    storage: Storage
-    stream: str  # tells this part's random numbers from those of the others in its stack
-    placement: Placement | None = None
-    # Parameters that joined after the start, and with which others. Each such cohort
-    # shares one counter; a counter per parameter would slow every step.
+    """The slots of one optimizer. This is static data, which jit compares on each call.
+
+    Attributes:
+        specs: By parameter, and then by slot.
+        kinds: Parameters of equal kind look alike to a rule.
+        pack: Whether small parameters of one kind share buffers.
+        cohorts: For each parameter that joined the run late, the number of its cohort. Those
+            that joined together share one counter, since a counter each would slow every step.
+    """
+
+    specs: dict[str, dict[str, Spec]] = dataclasses.field(default_factory=dict)
+    kinds: dict[str, Hashable] = dataclasses.field(default_factory=dict)
+    pack: bool = False
     cohorts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Plan) and self._facts() == other._facts())
 
     def __hash__(self) -> int:
         return len(self.specs)
@@ -57,102 +71,96 @@ class Plan:
     @functools.cached_property
     def buffers(self) -> dict[str, tuple[str, ...]]:
         """The keys under each slot of `state`, with the parameters that each holds."""
-        packable = [name for name in self.specs if self.pack and self._is_small(name)]
-        packs = [names for names in self.alike(packable) if len(names) > 1]
-        packed = {name for names in packs for name in names}
+        packs = {}
+        if self.pack:
+            for names in self.alike(filter(self._is_small, self.specs)):
+                if len(names) > 1:
+                    packs[f"{names[0]} and {len(names) - 1} more"] = names
+        packed = {name for names in packs.values() for name in names}
         singles = {name: (name,) for name in self.specs if name not in packed}
-        return singles | {f"{names[0]} and {len(names) - 1} more": names for names in packs}
+        return singles | packs
 
     @functools.cached_property
-    def from_weights(self) -> frozenset[str]:
-        slots = (item for specs in self.specs.values() for item in specs.items())
-        return frozenset(slot for slot, spec in slots if spec.from_weights)
+    def slots_from_weights(self) -> frozenset[str]:
+        """The slots that start as a function of the weights, such as a copy of them."""
+        found = set()
+        for specs in self.specs.values():
+            found.update(slot for slot, spec in specs.items() if spec.from_weights)
+        return frozenset(found)
 
     def alike(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         """Group the parameters that one `vmap` of a rule can update together."""
-        groups: dict[Hashable, list[str]] = {}
+        groups = collections.defaultdict(list)
         for name in names:
-            groups.setdefault((self.kinds[name], self.cohorts.get(name)), []).append(name)
-        return list(map(tuple, groups.values()))
+            groups[self.kinds[name], self.cohorts.get(name)].append(name)
+        return [tuple(group) for group in groups.values()]
 
     def expected(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and dtype of every buffer, by `slot/key`."""
-        return {
-            f"{slot}/{key}": jax.ShapeDtypeStruct(
-                (len(names),) * (len(names) > 1) + spec.shape,
-                jnp.dtype(spec.held_as) if spec.held_as else spec.dtype,
-            )
-            for key, names in self.buffers.items()
-            for slot, spec in self.specs[names[0]].items()
-        }
+        found = {}
+        for key, names in self.buffers.items():
+            for slot, spec in self.specs[names[0]].items():
+                shape = spec.shape if len(names) == 1 else (len(names), *spec.shape)
+                found[f"{slot}/{key}"] = _outline(shape, spec.dtype, spec.codec)
+        return found
 
     def unpacked(self, state: State) -> dict[str, dict[str, Held]]:
-        """By name and then by slot, still compressed."""
+        """The slots by parameter and then by slot, still compressed."""
         found: dict[str, dict[str, Held]] = {name: {} for name in self.specs}
         for key, names in self.buffers.items():
             for slot, spec in self.specs[names[0]].items():
-                held = state[slot][key]
-                rows = [held] if len(names) == 1 else _rows(held, _pack_axis(spec))
+                buffer = state[slot][key]
+                rows = [buffer] if len(names) == 1 else _unstack(buffer, _pack_axis(spec))
                 for name, row in zip(names, rows, strict=True):
                     found[name][slot] = row
         return found
 
     def packed(self, by_name: dict[str, dict[str, Held]]) -> State:
         """Undo `unpacked`."""
-
-        def buffer(names: tuple[str, ...], slot: str, spec: Spec) -> Held:
-            rows = [by_name[name][slot] for name in names]
-            return rows[0] if len(rows) == 1 else _stacked(rows, _pack_axis(spec))
-
-        return by_slot(
-            {
-                key: {s: buffer(names, s, spec) for s, spec in self.specs[names[0]].items()}
-                for key, names in self.buffers.items()
-            }
-        )
+        state: State = {}
+        for key, names in self.buffers.items():
+            for slot, spec in self.specs[names[0]].items():
+                rows = [by_name[name][slot] for name in names]
+                buffer = rows[0] if len(names) == 1 else _stack(rows, _pack_axis(spec))
+                state.setdefault(slot, {})[key] = buffer
+        return state
 
     def _is_small(self, name: str) -> bool:
         specs = self.specs[name].values()
-        small = all(math.prod(s.shape) <= LARGEST_SMALL and not s.held_as for s in specs)
-        return small and bool(specs)
+        if not specs or any(spec.codec for spec in specs):
+            return False
+        return all(math.prod(spec.shape) <= LARGEST_SMALL for spec in specs)
+
+    def _facts(self) -> tuple:
+        # Dicts compare equal in any order, but the order decides how state is packed.
+        return list(self.specs.items()), self.kinds, self.pack, self.cohorts
 
 
 def encode(value: Array, spec: Spec, salt: Array | None = None) -> Held:
-    """Compress a slot as its spec asks: stochastically, if there is a salt."""
-    if spec.held_as == "int8":
-        return _quantized(value, salt)
-    if spec.held_as == "bfloat16" and salt is not None:
-        return round_stochastically(value, jnp.bfloat16, salt)
-    return cast(value, spec.held_as or spec.dtype)
+    """Hold a slot as its spec asks. With a salt, any rounding is stochastic."""
+    value = cast(value, spec.dtype)
+    return value if spec.codec is None else CODECS[spec.codec].encode(value, salt)
 
 
 def decode(held: Held, spec: Spec) -> Array:
-    return cast(_dequantized(held) if isinstance(held, Quantized) else held, spec.dtype)
+    """A slot as a rule sees it."""
+    return cast(held.decode() if isinstance(held, Codec) else held, spec.dtype)
 
 
 def recode(held: Held, spec: Spec) -> Held:
-    """A slot from another optimizer or a file, held as `spec` asks."""
-    if isinstance(held, Quantized) and spec.held_as == "int8":
-        return Quantized(held.codes, held.scales.astype(spec.dtype))
+    """A slot from another optimizer or from a file, held as `spec` asks."""
+    if isinstance(held, Codec) and held.name == spec.codec:
+        # Decoding and encoding again could round once more.
+        return jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
     return encode(decode(held, spec), spec)
 
 
-def by_slot(by_key: dict[str, dict[str, Any]]) -> State:
-    state: State = {}
-    for key, slots in by_key.items():
-        for slot, held in slots.items():
-            state.setdefault(slot, {})[key] = held
-    return state
-
-
-@landmark
-def _quantized(value: Array, salt: Array | None) -> Quantized:
-    return quantize(value, salt)
-
-
-@landmark
-def _dequantized(held: Quantized) -> Array:
-    return dequantize(held)
+@functools.lru_cache(maxsize=1024)
+def _outline(shape: tuple[int, ...], dtype: np.dtype, codec: str | None) -> jax.ShapeDtypeStruct:
+    plain = jax.ShapeDtypeStruct(shape, dtype)
+    if codec is None:
+        return plain
+    return jax.ShapeDtypeStruct(shape, jax.eval_shape(CODECS[codec].encode, plain, None).dtype)
 
 
 def _pack_axis(spec: Spec) -> int:
@@ -160,15 +168,17 @@ def _pack_axis(spec: Spec) -> int:
     return -len(spec.shape) - 1
 
 
-def _stacked(rows: list[Any], axis: int) -> Any:
-    stack = functools.partial(jnp.stack, axis=axis)
-    if isinstance(first := rows[0], jax.ShapeDtypeStruct):
-        return jax.eval_shape(stack, rows)
-    if is_traced(rows) or not isinstance(first.dtype, np.dtype) or getattr(first, "committed", 0):
-        return stack(rows)
+def _stack(rows: list[Any], axis: int) -> Any:
+    first = rows[0]
+    if isinstance(first, jax.ShapeDtypeStruct):
+        return jax.eval_shape(functools.partial(jnp.stack, axis=axis), rows)
+    has_numpy_dtype = isinstance(first.dtype, np.dtype)
+    if is_traced(rows) or not has_numpy_dtype or getattr(first, "committed", False):
+        return jnp.stack(rows, axis)
     return jax.device_put(np.stack(rows, axis))  # XLA is slow to compile a stack of many
 
 
-def _rows(x: Any, axis: int) -> Any:
-    unstack = functools.partial(jnp.unstack, axis=axis)
-    return jax.eval_shape(unstack, x) if isinstance(x, jax.ShapeDtypeStruct) else unstack(x)
+def _unstack(buffer: Any, axis: int) -> Any:
+    if isinstance(buffer, jax.ShapeDtypeStruct):
+        return jax.eval_shape(functools.partial(jnp.unstack, axis=axis), buffer)
+    return jnp.unstack(buffer, axis=axis)

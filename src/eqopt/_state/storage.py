@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._model.selectors import Selector, as_selector
+from .codecs import CODECS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +16,8 @@ class Storage:
 
     Attributes:
         state_dtype: `"bfloat16"` or `"int8"` compresses the full-size slots of rules
-            and transforms, for parameters of 4,096 elements or more. Derivatives do not
-            pass through int8 slots.
+            and transforms, for parameters of 4,096 elements or more. A step with int8
+            state has no derivative.
         rounding: How updates reach half-precision weights. `"compensated"` keeps 16
             more bits per weight, so small steps add up as on float32 weights.
             `"stochastic"` is unbiased and keeps nothing. `"nearest"` drops any step
@@ -32,7 +33,7 @@ class Storage:
             which parameters are fused.
     """
 
-    state_dtype: Literal["float32", "bfloat16", "int8"] | None = None
+    state_dtype: Any = None  # a name or a dtype, which is kept as a name
     rounding: Literal["compensated", "stochastic", "nearest"] = "compensated"
     pack: bool = False
     seed: int = 0
@@ -48,7 +49,7 @@ class Storage:
             object.__setattr__(self, "state_dtype", None)
         object.__setattr__(self, "exact", as_selector(self.exact))
         object.__setattr__(self, "seed", operator.index(self.seed))
-        self._require("state_dtype", None, "bfloat16", "int8")
+        self._require("state_dtype", None, *CODECS)
         self._require("rounding", "compensated", "stochastic", "nearest")
         self._require("pack", False, True)
         self._require("fuse", False, True)

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._engine import AbstractTransform, AbstractWrapper, Carry, Context
-from .._engine.stack import having, is_elementwise, parts
+from .._base import AbstractTransform, AbstractWrapper, Carry, Context
 from .._math import Named
-from .._rules.sgd import SGD
-from .._wrappers.chain import Chain
-from .problem import STEPS, array, require_close
+from .._protocol.component import promises
+from .._protocol.nesting import components, having
+from .._rules.classic.sgd import SGD
+from .._wrappers.composing.chain import Chain
+from .problem import STEPS, array, init, require_close
 
 _KEPT = np.indices((3, 4)).sum(0) % 2 == 0  # each row and column has entries of both kinds
 
@@ -26,18 +27,21 @@ class _RateByRow(AbstractWrapper):
 
 
 def check_elementwise(template: Any) -> None:
-    for _, part in parts(template):
-        if part._is_leafwise and is_elementwise(part) and not having(part, "whole_tree"):
-            rule: Any = Chain(part, SGD(0.1)) if isinstance(part, AbstractTransform) else part
-            _check(_RateByRow(rule), type(part).__name__)
+    for _, component in components(template):
+        is_formula = component._is_per_parameter and not having(component, "whole_tree")
+        if is_formula and promises(component, "elementwise"):
+            rule: Any = component
+            if isinstance(component, AbstractTransform):
+                rule = Chain(component, SGD(0.1))
+            _check(_RateByRow(rule), type(component).__name__)
 
 
 def _check(template: Any, name: str) -> None:
     @jax.jit
     def run(w: Array, grads: Array) -> Array:
         # A fresh row gives the parameter a count for each row.
-        carry = Carry(template.init({"w": w}), rows={"w": np.array([0, 1, -1])})
-        start = {"w": w}, template.init({"w": w}, carry=carry)
+        carry = Carry(init(template, {"w": w}), rows={"w": np.array([0, 1, -1])}, drop=True)
+        start = {"w": w}, init(template, {"w": w}, carry=carry)
         (params, opt), _ = jax.lax.scan(
             lambda x, g: (x[1].step({"w": g}, x[0]), None), start, grads
         )

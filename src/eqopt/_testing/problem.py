@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._engine.stack import having
+from .._base import Role
+from .._losses.least_squares import LeastSquares
 from .._math import Scalar, abs2, is_complex, total, widened
-from .._solve.least_squares import LeastSquares
+from .._model.paths import Flat
+from .._protocol.nesting import having
 
 STEPS = 6  # enough for an accumulation or a lookahead to complete
 
@@ -22,6 +24,14 @@ Pick: TypeAlias = Callable[[PyTree], PyTree]
 def array(*shape: int, dtype: Any = np.float32, seed: int = 0) -> Array:
     real, imaginary = np.random.default_rng(seed).uniform(0.6, 1.4, (2, *shape))
     return jnp.asarray(np.asarray(real + 1j * imaginary if is_complex(dtype) else real, dtype))
+
+
+def init(template: Any, params: PyTree, **options: Any) -> Any:
+    """`template.init`, with the bare arrays declared: no usual role, and `(..., out, in)`."""
+    model = Flat(params)
+    bare = {s.name: x for s, x in model if model.is_floating(x) and s.owner.layer is None}
+    axes = {name: "... out in" for name, x in bare.items() if np.ndim(x) > 1}
+    return template.init(params, roles=dict.fromkeys(bare, Role.OTHER), axes=axes, **options)
 
 
 def whole(params: PyTree) -> PyTree:

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._engine import Storage
-from .._engine.fields import altered, domains
-from .._engine.stack import having, map_parts
+from .._base import Storage
 from .._math import Named, Scalar, is_half
+from .._protocol.fields import altered
+from .._protocol.hyper import domains
+from .._protocol.nesting import having, map_components
 from .elementwise import check_elementwise
 from .noise import check_noise
-from .problem import STEPS, advance, array, loss, loss_for, require, require_close, train
+from .problem import STEPS, advance, array, init, loss, loss_for, require, require_close, train
 
 
 class Suite:
@@ -35,7 +36,7 @@ class Suite:
             "model": eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0), **biases),  # pyright: ignore[reportArgumentType]
         }
         for kind, params in trees.items():
-            trained, opt = train(params, self._template.init(params), self._steps)
+            trained, opt = train(params, init(self._template, params), self._steps)
             before, after = float(loss(params)), float(loss(opt.eval_params(trained)))
             require(
                 after < before / 100,
@@ -53,7 +54,7 @@ class Suite:
 
         for way, step in {"eager": advance, "jit": donating}.items():
             params = self._params()
-            opt = self._template.init(params)
+            opt = init(self._template, params)
             for _ in range(STEPS):
                 params, opt = step(params, opt)
             require(len(traces) <= 1, f"{way} traced {len(traces)} times")
@@ -78,7 +79,7 @@ class Suite:
             ), None
 
         def outcome(params: Named, factor: Scalar) -> Scalar:
-            opt = self._with_rate_times(factor).init(params)
+            opt = init(self._with_rate_times(factor), params)
             return loss(jax.lax.scan(step, (params, opt), length=STEPS)[0][0])
 
         @jax.jit
@@ -118,18 +119,18 @@ class Suite:
             "frozen": self._array(2),
             "step": jnp.array(7),
         }
-        opt = self._template.init(params, frozen="frozen")
+        opt = init(self._template, params, frozen="frozen")
         trained, opt = train(params, opt, pick=lambda x: (x["frozen"], x["empty"]))
         idle = opt.eval_params(trained)["idle"]
         require(np.isfinite(idle).all(), "a zero gradient gave a non-finite weight")
         for name in ("frozen", "step"):
             require(np.array_equal(trained[name], params[name]), f"the {name} leaf changed")
-        require(advance({}, self._template.init({}))[0] == {}, "an empty tree came back changed")
+        require(advance({}, init(self._template, {}))[0] == {}, "an empty tree came back changed")
 
     def refuses_mismatches(self) -> None:
         """A wrong shape, name or dtype, or a step before init, is a TypeError that says so."""
         params = self._params()
-        opt, w = self._template.init(params), params["w"]
+        opt, w = init(self._template, params), params["w"]
 
         def step(opt: Any, grads: Named, params: Named) -> None:
             if having(opt, "loss", "residuals", "value", "hvp"):
@@ -156,9 +157,9 @@ class Suite:
     def resumes(self) -> None:
         """A state dict restores it exactly, whether or not its state is packed."""
         params = self._params() | {"v": self._array(3, 3, seed=2)}
-        halfway, opt = train(params, self._template.init(params), 3)
+        halfway, opt = train(params, init(self._template, params), 3)
         loaded, packed = (
-            self._template.init(params, storage=Storage(pack=pack)).load_state_dict(
+            init(self._template, params, storage=Storage(pack=pack)).load_state_dict(
                 opt.state_dict()
             )
             for pack in (False, True)
@@ -183,19 +184,19 @@ class Suite:
         return {"w": self._array(3, 3, dtype=dtype), "b": self._array(2, dtype=dtype, seed=1)}
 
     def _trained(self, template: Any) -> Named:
-        return train(self._params(), template.init(self._params()))[0]
+        return train(self._params(), init(template, self._params()))[0]
 
     def _with_rate_times(self, factor: Scalar) -> Any:
-        def scale(_: str, part: Any) -> Any:
-            rate = part.learning_rate if "learning_rate" in domains(part) else None
+        def scale(_: str, component: Any) -> Any:
+            rate = component.learning_rate if "learning_rate" in domains(component) else None
             if rate is None or callable(rate):
-                return part
-            return altered(part, learning_rate=factor * float(rate))
+                return component
+            return altered(component, learning_rate=factor * float(rate))
 
-        return map_parts(self._template, scale)
+        return map_components(self._template, scale)
 
     def _check_dtypes(self, params: Named) -> None:
-        opt = self._template.init(params)
+        opt = init(self._template, params)
         trained, stepped = train(params, opt, 50)
         before = jax.tree.leaves_with_path((params, opt))
         for (path, a), b in zip(before, jax.tree.leaves((trained, stepped)), strict=True):

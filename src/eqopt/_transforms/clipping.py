@@ -5,7 +5,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from .._engine import (
+from .._base import (
     AbstractTransform,
     AbstractTreeTransform,
     Context,
@@ -101,6 +101,11 @@ class AdaptiveClip(AbstractTransform):
     eps: Hyper = hyper(1e-3, at_least=0)
 
     needs_params = True
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        for name in params:
+            ctx.parameters[name].axes.require_known(type(self).__name__, name)
+        return self
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

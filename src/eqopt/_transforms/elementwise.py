@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from .._engine import AbstractTransform, Hyper, Leaf, required_hyper
+from .._base import AbstractTransform, Hyper, Leaf, required_hyper
 from .._math import Slots, Tensor
 
 

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 import jax.numpy as jnp
 
-from .._engine import AbstractTransform, Hyper, Leaf, hyper, option, required_hyper
+from .._base import AbstractTransform, Hyper, Leaf, hyper, option, required_hyper
 from .._math import Moments, Tensor, adam_direction, average, debias, heavy_ball, zero_moments
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from .._engine import (
+from .._base import (
     AbstractTransform,
     AbstractTreeTransform,
     Context,
@@ -66,6 +66,11 @@ class Centralize(AbstractTransform):
         opt = eqopt.Chain(eqopt.Centralize(), eqopt.SGD(0.1)).init(model)
         ```
     """
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        for name in params:
+            ctx.parameters[name].axes.require_known(type(self).__name__, name)
+        return self
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

@@ -1,1 +1,1 @@
-"""Optimizers built around other optimizers, one file per job."""
+"""The built-in wrappers, by family."""

@@ -1,6 +1,7 @@
-"""Reasons for which several wrappers refuse a part within them."""
+"""A reason for which several wrappers refuse an optimizer within them."""
 
-USES_LOSS = {
+from .._base import Refusals
+
+USES_LOSS: Refusals = {
     "uses_loss": "it works with the loss itself, and would be handed gradients of something else"
 }
-ONE_LOSS = "Sum the batches within the loss instead."

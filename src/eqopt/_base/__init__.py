@@ -1,0 +1,22 @@
+"""The classes that optimizers derive from. Their methods call the engine.
+
+What this file exports is the public protocol, and all that a built-in may import from the layers
+below, besides the array functions of `_math`.
+"""
+
+# ruff: noqa: F401
+from .._engine.init.carry import Carry
+from .._model.axes import Axes, Role
+from .._model.parameter import Parameter
+from .._model.selectors import Selector, as_pairs
+from .._protocol.context import Context
+from .._protocol.fields import option, selector, tracked
+from .._protocol.hyper import Hyper, OptionalHyper, hyper, required_hyper
+from .._protocol.leaf import Leaf
+from .._protocol.tags import Need, Refusals, Trait
+from .._state.storage import Storage
+from .matrix_rule import AbstractMatrixRule
+from .optimizer import AbstractOptimizer
+from .rule import AbstractRule, AbstractTreeRule
+from .transform import AbstractTransform, AbstractTreeTransform
+from .wrapper import AbstractWrapper, Inner

@@ -1,0 +1,172 @@
+"""The interface of every optimizer."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from .._engine import checks, sharding, weights
+from .._engine.checks import read_model
+from .._engine.inspect import summary
+from .._engine.step import driver, replicas
+from .._engine.step.descend import descend
+from .._engine.step.objective import LossCall
+from .._engine.step.phases import StepOptions
+from .._engine.step.replicas import Inputs
+from .._engine.step.returns import checked_state
+from .._math import Tree, is_real, show, widened
+from .._model.paths import Flat
+from .._protocol.component import Component, overrides, setup_of
+from .._protocol.nesting import having, map_components
+from .._protocol.settings import scheduled
+from .stateful import AbstractStateful
+
+Arguments = ParamSpec("Arguments")
+Aux = TypeVar("Aux")
+
+
+class AbstractOptimizer(AbstractStateful):
+    """An immutable PyTree that holds hyperparameters and state, and updates a model.
+
+    To write one, subclass `AbstractRule`, `AbstractTreeRule` or `AbstractWrapper`.
+    """
+
+    def step(
+        self,
+        grads: object,
+        params: Tree,
+        *,
+        value: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+    ) -> tuple[Tree, Self]:
+        """Apply one gradient, and return the updated model and the updated optimizer.
+
+        It runs compiled outside jit too.
+
+        Args:
+            grads: The gradient, as `eqx.filter_grad` or `jax.grad` gives it.
+            params: The model.
+            value: The loss, for a rule that needs it. Under `LossScale`, the unscaled one.
+            weight: This micro-batch's weight in `MultiSteps`, such as its number of tokens.
+
+        Raises:
+            TypeError: The gradients, parameters and state disagree, or this optimizer
+                needs `descend`.
+        """
+        layout = setup_of(self).layout
+        model, gradient = Flat(params), Flat(grads)
+        checks.check_order(gradient, model)
+        named = layout.read(model)
+        opt = sharding.following(self, named)
+        inputs = replicas.averaged(opt, Inputs(layout.read(gradient), value, weight))
+        options = StepOptions(model.structure, is_scaled=True)
+        new, opt = driver.compiled_update(opt, inputs, named, options)
+        return layout.write(model, new), opt
+
+    if TYPE_CHECKING:
+        # A ParamSpec allows no keyword of ours beside those of the loss.
+        @overload
+        def descend(
+            self,
+            loss_fn: Callable[Concatenate[Tree, Arguments], ArrayLike],
+            params: Tree,
+            *args: Arguments.args,
+            **kwargs: Arguments.kwargs,
+        ) -> tuple[Tree, Self, Array]: ...
+        @overload
+        def descend(
+            self,
+            loss_fn: Callable[..., tuple[ArrayLike, Aux]],
+            params: Tree,
+            *args: Any,
+            has_aux: Literal[True],
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, tuple[Array, Aux]]: ...
+        @overload
+        def descend(
+            self,
+            loss_fn: Callable[..., Any],
+            params: Tree,
+            *args: Any,
+            has_aux: bool,
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, Any]: ...
+        @overload
+        def descend(
+            self,
+            loss_fn: Callable[..., Any],
+            params: Tree,
+            *args: Any,
+            value_and_grad: tuple[Any, Any] | None,
+            **kwargs: Any,
+        ) -> tuple[Tree, Self, Array]: ...
+
+    def descend(
+        self,
+        loss_fn: Callable[..., Any],
+        params: Tree,
+        *args: Any,
+        has_aux: bool = False,
+        value_and_grad: tuple[Any, Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tree, Self, Any]:
+        """Take the gradient of `loss_fn(params, *args, **kwargs)` and apply it.
+
+        Args:
+            loss_fn: Returns a real scalar. It is traced anew on every call.
+            params: The model.
+            *args: Passed on to `loss_fn`.
+            has_aux: `loss_fn` returns `(loss, aux)`.
+            value_and_grad: What `eqx.filter_value_and_grad(loss_fn)` would return here,
+                if the caller has it already.
+            **kwargs: Passed on to `loss_fn`.
+
+        Returns:
+            The updated model, the updated optimizer, and the loss before the step, which
+            is `(loss, aux)` with `has_aux`.
+        """
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn comes first and must be a function, not {show(loss_fn)}.")
+        call = LossCall(loss_fn, args, kwargs, has_aux)
+        params, opt, (value, aux) = descend(self, call, params, value_and_grad)
+        return params, opt, (value, aux) if has_aux else value
+
+    def eval_params(self, params: Tree) -> Tree:
+        """The weights to evaluate with: `params` itself, unless the optimizer averages them."""
+        model, named = read_model(self, params)
+        if not having(self, "averages"):
+            return params
+        layout = setup_of(self).layout
+        averages = driver.evaluation_weights(self, layout.pick(named), model.structure)
+        return layout.write(model, averages)
+
+    def master_params(self, params: Tree) -> Tree:
+        """The model in working precision, with the low bits that are kept beside it."""
+        model, named = read_model(self, params)
+        setup = setup_of(self)
+        frozen = {name: widened(named[name]) for name in setup.layout.untrained}
+        return setup.layout.write(model, frozen | weights.working_params(setup, named))
+
+    def observe(self, value: ArrayLike) -> Self:
+        """Hand a validation metric, lower being better, to `ReduceOnPlateau`."""
+        setup_of(self)
+        if not having(self, "listens"):
+            raise TypeError(
+                f"No part of this {type(self).__name__} listens to observe. "
+                "Wrap the optimizer in eqopt.ReduceOnPlateau."
+            )
+        if not is_real(value) or jnp.shape(value) not in ((), jnp.shape(self.count)):
+            raise TypeError(f"observe takes a scalar, a real one, not {show(value)}.")
+
+        def tell(_: str, component: Component) -> Component:
+            if not overrides(component, "listen"):
+                return component
+            returned = scheduled(component, component.count).listen(widened(value))
+            return checked_state(component, "listen", returned)
+
+        return map_components(self, tell)
+
+    def summary(self) -> str:
+        """A row per parameter: shape, role, axes, rule, decayed or frozen, and bytes of state."""
+        return summary.table(self)

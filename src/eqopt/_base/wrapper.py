@@ -1,0 +1,138 @@
+"""The base class of optimizers that are built around another."""
+
+from typing import Any, ClassVar, Generic, Self
+
+from typing_extensions import TypeVar
+
+from .._engine.step.context import StepContext, mixed_dtypes
+from .._engine.step.returns import checked_apply
+from .._math import Count, Flag, Named, select
+from .._protocol.component import Outcome, overrides
+from .._protocol.context import Context
+from .._protocol.nesting import children, having
+from .._protocol.settings import Kind, kind_of
+from .._protocol.tags import TAGS, Refusals, Tag, check_tags
+from .optimizer import AbstractOptimizer
+from .rule import State
+
+Inner = TypeVar("Inner", bound=AbstractOptimizer, default=AbstractOptimizer, covariant=True)
+
+_ONE_LOSS = "Sum the batches within the loss instead."
+
+_REFUSED_BY_ALL: Refusals = {"distributes": "every optimizer must see the gradients of all devices"}
+_REFUSED_BY_MOVERS: Refusals = {
+    "owns_weights": "its state describes the weights that it returns, so nothing may move them"
+}
+_REFUSED_BY_ACCUMULATORS: Refusals = {
+    "searches": ("it would judge the step of many batches on one", _ONE_LOSS),
+    "hvp": ("it would see the curvature of one batch only", _ONE_LOSS),
+    "uses_loss": "it works with the loss itself, and would be handed gradients of something else",
+}
+
+
+class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
+    """An optimizer around another, which it runs with `ctx.run`.
+
+    Example:
+        ```python
+        class HalfStep(eqopt.AbstractWrapper):
+            def apply(self, grads, params, ctx):
+                moved, inner, _ = ctx.run(self.inner, grads, params)
+                halfway = {name: (p + moved[name]) / 2 for name, p in params.items()}
+                return halfway, self.evolve(inner=inner)
+        ```
+
+    Attributes:
+        inner: The optimizer within. If it is a dict of optimizers, its keys are groups, which
+            prefix their metrics and can be named in `replace(group=...)`.
+        moves_weights: Whether it returns other weights than `inner` did. If so it refuses
+            optimizers that own their weights, and constraints within still hold on its result.
+        refuses: For each trait or need that no optimizer within may have, the reason, or
+            `(reason, fix)`.
+    """
+
+    inner: Inner
+
+    moves_weights: ClassVar[bool] = True
+    refuses: ClassVar[Refusals] = {}
+
+    _eqopt_kind = Kind.WRAPPER
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not isinstance(cls.refuses, property):
+            check_tags(f"{cls.__name__}.refuses", cls.refuses, TAGS)
+
+    def __check_init__(self) -> None:
+        if type(self) is AbstractWrapper:
+            raise TypeError("AbstractWrapper does nothing by itself. Subclass it.")
+        is_grouped = isinstance(self.inner, dict) and self.inner
+        for inner in self.inner.values() if is_grouped else [self.inner]:  # pyright: ignore[reportAttributeAccessIssue]
+            if not isinstance(inner, AbstractOptimizer):
+                raise TypeError(
+                    f"{type(self).__name__}'s inner must be an optimizer, not {_described(inner)}."
+                )
+        for tag, refusal in self._refusals().items():
+            for component in self.within(tag):
+                raise TypeError(self._refusal_of(component, refusal))
+
+    @property
+    def count(self) -> Count:
+        inner: Any = self.inner
+        return (inner[min(inner)] if isinstance(inner, dict) else inner).count
+
+    def within(self, *tags: Tag) -> list[Any]:
+        """The optimizers and transforms inside this one that have any of these traits or needs."""
+        check_tags("within", tags, TAGS)
+        return [found for child in children(self).values() for found in having(child, *tags)]
+
+    def apply(
+        self, grads: Named, params: Named, ctx: Context
+    ) -> tuple[Named, Self] | tuple[Named, Self, Flag]:
+        """As for `AbstractTreeRule`. By default it runs `inner` and does nothing else."""
+        params, inner, applied = ctx.run(self.inner, grads, params)
+        return params, self.evolve(inner=inner), applied
+
+    def _advance(self, ctx: StepContext) -> Outcome:
+        now = ctx.scheduled(self)
+        with mixed_dtypes():
+            returned = now.apply(ctx.grads, ctx.params, ctx)
+        params, wrapper, applied = checked_apply(self, returned, ctx.params, ctx.runs)
+        if applied is None:
+            applied = self._has_updated(wrapper, ctx)
+        if overrides(self, "constrain") or (self.moves_weights and having(self, "constrains")):
+            params = select(applied, ctx.constrain(self, params), params)
+        return Outcome(params, wrapper, applied)
+
+    def _implied_tags(self) -> set[Tag]:
+        return {"moves_weights"} if self.moves_weights else set()
+
+    def _has_updated(self, new: Self, ctx: StepContext) -> Flag:
+        """What the inner optimizer said, if `apply` kept that as it came."""
+        for run in ctx.runs:
+            is_optimizer = kind_of(run.after) in (Kind.RULE, Kind.WRAPPER)
+            if is_optimizer and run.after.count is new.count:
+                return run.applied
+        return new.count != self.count
+
+    def _refusals(self) -> Refusals:
+        refusals = dict(_REFUSED_BY_ALL)
+        if self.moves_weights:
+            refusals |= _REFUSED_BY_MOVERS
+        if "accumulates" in self.traits:
+            refusals |= _REFUSED_BY_ACCUMULATORS
+        return refusals | dict(self.refuses)
+
+    def _refusal_of(self, component: Any, refusal: str | tuple[str, str]) -> str:
+        outer, name = type(self).__name__, type(component).__name__
+        if not isinstance(refusal, str):
+            reason, fix = refusal
+        elif children(component):
+            reason, fix = refusal, f"Put it outside: {name}({outer}(...))."
+        else:
+            reason, fix = refusal, f"Use {name} without {outer}."
+        return f"{name} cannot go inside {outer}: {reason}. {fix}"
+
+
+def _described(x: object) -> str:
+    return f"{x.__name__} (the class)" if isinstance(x, type) else type(x).__name__

@@ -1,0 +1,1 @@
+"""An optimizer's arrays under flat keys, and the files that hold them."""

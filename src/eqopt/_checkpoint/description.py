@@ -1,0 +1,107 @@
+"""What a checkpoint says about an optimizer besides its arrays."""
+
+import zlib
+from collections.abc import Iterator, Set
+from typing import Any, NotRequired, TypedDict
+
+from .._model.selectors import Selection
+from .._protocol.component import Component, setup_of
+from .._protocol.fields import arguments, is_labelled, is_static
+from .._protocol.nesting import components
+from .._protocol.settings import Kind, held_modules, kind_of
+from .entries import setting_entries
+
+
+class Description(TypedDict):
+    """Each dict goes by the prefix of a component, or by the key of one of its fields."""
+
+    classes: dict[str, str]
+    options: dict[str, str]  # static fields, and the classes of schedules and projections
+    parameters: dict[str, str]  # a checksum of the names that each component trains
+    hyperparameters: list[str]  # which keys are settings, and not state
+    constructed: NotRequired[dict[str, Any]]  # the fingerprint, by setting
+
+
+def describe(outermost: Component, also: Set[str] = frozenset()) -> Description:
+    """`also` is added to every set of parameters."""
+    classes, options, parameters = {}, {}, {}
+    for prefix, component in components(outermost):
+        classes[prefix] = type(component).__name__
+        parameters[prefix] = _checksum(setup_of(component).trainable.keys() | also)
+        options |= {key: _text(value, also) for key, value in _options(component, prefix)}
+    return {
+        "classes": classes,
+        "options": options,
+        "parameters": parameters,
+        "hyperparameters": list(setting_entries(outermost)),
+    }
+
+
+def options_made_by_roles(outermost: Component) -> list[str]:
+    """The keys of the options that hold what a `Role` picked."""
+    keys = []
+    for prefix, component in components(outermost):
+        for key, value in _options(component, prefix):
+            if isinstance(value, Selection) and value.by_role:
+                keys.append(key)
+    return keys
+
+
+def is_description(found: Any) -> bool:
+    """Whether JSON from a file has the form of a `Description`. It may raise if it is far off."""
+    texts = list(found["hyperparameters"])
+    for section in ("classes", "options", "parameters"):
+        texts += found[section].values()
+    has_containers = isinstance(found["hyperparameters"], list) and isinstance(
+        found.get("constructed", {}), dict
+    )
+    return has_containers and all(isinstance(text, str) for text in texts)
+
+
+def _options(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Its static fields, and the classes and static fields of the modules that it holds."""
+    for field in arguments(module):
+        key, value = prefix + field.name, getattr(module, field.name)
+        if is_labelled(field):
+            # Groups pair up by name, whatever their order, and have `parameters` of their own.
+            if not isinstance(getattr(module, "inner", None), dict):
+                for index, (_, selection) in enumerate(value):
+                    yield f"{prefix}{field.name.lstrip('_')}.{index}", selection
+        elif field.name.startswith("_"):
+            continue
+        elif is_static(field):
+            yield key, value
+        elif isinstance(value, tuple):
+            for index, item in enumerate(value):
+                if kind_of(item) is Kind.SETTING:
+                    yield from _options_of_held(item, f"{key}.{index}")
+        elif kind_of(value) is Kind.SETTING or field.name in held_modules(module):
+            yield from _options_of_held(value, key)
+
+
+def _options_of_held(module: Any, key: str) -> Iterator[tuple[str, Any]]:
+    yield key, _ClassName(type(module).__name__)
+    yield from _options(module, f"{key}.")
+
+
+class _ClassName(str):
+    """Is written without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _text(value: Any, also: Set[str]) -> str:
+    """The same in every process and release, so a function is only "a function"."""
+    if isinstance(value, Selection):
+        return _checksum(value.names | also)
+    if isinstance(value, tuple):
+        return f"({', '.join(_text(x, also) for x in value)})"
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    return "a function" if callable(value) else "an object"
+
+
+def _checksum(names: Set[str]) -> str:
+    checksum = zlib.crc32("\n".join(sorted(names)).encode())
+    return f"{len(names)} parameters (checksum {checksum:08x})"

@@ -1,0 +1,57 @@
+"""Tell whether a script was edited between saving a run and loading it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._engine.init.fingerprint import UNKNOWN, constructor_values, fingerprint_of
+from .._math import copied_like, show
+from .._protocol.component import AnyComponent, Component, setup_of, with_setup
+
+Hashes = dict[str, Any]
+"""For each setting, its hash, or for a batch of optimizers nested lists of them."""
+
+
+def hashes_of(optimizer: Component) -> Hashes:
+    """Its fingerprint as a file holds it, less the settings whose first values are not known."""
+    fingerprint = setup_of(optimizer).fingerprint
+    if fingerprint is None or isinstance(fingerprint, jax.ShapeDtypeStruct):
+        return {}
+    columns = np.moveaxis(np.asarray(fingerprint), -1, 0)
+    pairs = zip(constructor_values(optimizer), columns, strict=True)
+    return {key: column.tolist() for key, column in pairs if np.all(column != UNKNOWN)}
+
+
+def edits(like: Component, loaded: Component, saved: Hashes) -> list[str]:
+    """A line for each setting that `like` was constructed with, and the saved run was not."""
+    hashes = hashes_of(like)
+    edited = [key for key in hashes if saved.get(key, hashes[key]) != hashes[key]]
+    if not edited:
+        return []
+    # If the run has itself arrived at the script's new value, there is nothing to choose.
+    ours, theirs = constructor_values(like), constructor_values(loaded)
+    is_same = dict(zip(ours, fingerprint_of(like) == fingerprint_of(loaded), strict=True))
+    return [
+        f"{key}: the file has {_shown(theirs[key])}, `like` has {_shown(ours[key])}"
+        for key in edited
+        if not is_same[key]
+    ]
+
+
+def with_hashes(loaded: AnyComponent, saved: Hashes) -> AnyComponent:
+    """`loaded` with the saved fingerprint, and with its own where the file does not say."""
+    old = setup_of(loaded).fingerprint
+    if old is None:
+        return loaded
+    hashes = hashes_of(loaded) | saved
+    fingerprint = np.full(old.shape, UNKNOWN, np.uint32)
+    for index, key in enumerate(constructor_values(loaded)):
+        fingerprint[..., index] = hashes.get(key, UNKNOWN)
+    return with_setup(loaded, fingerprint=copied_like(fingerprint, old))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {show(x)}" for key, x in value.items()) + "}"
+    return show(value)

@@ -1,0 +1,66 @@
+"""Write a tree to a file."""
+
+import os
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jaxtyping import PyTree
+
+from .._math import is_numeric
+from .._math.types import checked
+from .._model.hazards import check_no_hidden_arrays
+from . import file
+from .description import describe
+from .edits import hashes_of
+from .entries import entries
+from .trees import is_optimizer, is_plain_list, is_text, places_of
+
+
+@checked
+def save(path: str | os.PathLike[str], tree: PyTree) -> None:
+    """Write a tree, usually `(model, opt)`, to one safetensors file.
+
+    Arrays, keys, Python numbers and strings are saved; `load` takes all else from `like`. The
+    write is atomic: if it fails, an earlier file at `path` stays whole.
+
+    Raises:
+        TypeError: The tree holds arrays inside an object that is not a PyTree.
+
+    Example:
+        ```python
+        opt = eqopt.AdamW(1e-3).init(model)
+        eqopt.save("run.safetensors", (model, opt))
+        model, opt = eqopt.load("run.safetensors", (model, opt))
+        ```
+    """
+    places, _ = places_of(tree)
+    optimizers = {name: x for name, (_, x) in places.items() if is_optimizer(x)}
+    others = {name: x for name, (_, x) in places.items() if name not in optimizers}
+    check_no_hidden_arrays(others, "saved")
+
+    values = {name: x for name, x in others.items() if _is_saved(x)}
+    for name, optimizer in optimizers.items():
+        own = {f"{name}/{key}": x for key, x in entries(optimizer).items()}
+        if clashes := values.keys() & own.keys():
+            raise ValueError(f"Two parts of the tree would both be saved as {min(clashes)}.")
+        values |= own
+    for name, value in values.items():
+        _check_is_at_hand(name, value)
+
+    descriptions = {}
+    for name, optimizer in optimizers.items():
+        descriptions[name] = describe(optimizer) | {"constructed": hashes_of(optimizer)}
+    file.write(file.local_path(path), values, descriptions)
+
+
+def _is_saved(value: object) -> bool:
+    return is_numeric(value) or is_text(value) or is_plain_list(value)
+
+
+def _check_is_at_hand(name: str, value: Any) -> None:
+    for x in jax.tree.leaves(value):
+        if isinstance(x, Tracer | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name} is abstract. Call save outside jit, on real arrays.")
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            raise ValueError(f"{name} is spread over several processes. Save such runs with Orbax.")

@@ -1,0 +1,42 @@
+"""See a user's tree as the named values that a file holds."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import KeyPath
+
+from .._model.paths import unique_names
+from .._protocol.component import Component, is_initialised
+
+
+class Place(NamedTuple):
+    path: KeyPath
+    value: Any
+
+
+def places_of(tree: Any) -> tuple[dict[str, Place], Any]:
+    """The values by name, and the treedef that takes them in that order.
+
+    An optimizer is one value. So is a list of plain numbers and strings, whose length may change
+    during a run.
+    """
+
+    def is_value(x: Any) -> bool:
+        return is_optimizer(x) or is_plain_list(x)
+
+    found, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_value)
+    names = unique_names([path for path, _ in found], root="root")
+    return {name: Place(*place) for name, place in zip(names, found, strict=True)}, treedef
+
+
+def is_optimizer(x: object) -> bool:
+    return isinstance(x, Component) and is_initialised(x)
+
+
+def is_text(x: object) -> bool:
+    """A member of an enum of strings would not come back as one, so it is left to `like`."""
+    return type(x) is str
+
+
+def is_plain_list(x: object) -> bool:
+    return type(x) is list and all(type(item) in (bool, int, float, str) for item in x)

@@ -1,0 +1,1 @@
+"""Arrays on several devices: shardings, collectives, and dividing work over a mesh."""

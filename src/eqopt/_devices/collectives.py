@@ -1,0 +1,115 @@
+"""Means, norms and decisions across the named axes of `pmap` and `shard_map`."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._math import Named, Scalar, divide, global_norm, safe_sqrt, widened, widest_real_dtype
+
+AxisNames: TypeAlias = tuple[Hashable, ...]
+
+
+def mean_gradient(grad: Array, axes: AxisNames, value: Any, weight: Scalar | None) -> Array:
+    """The mean of the replicas' gradients. `value` is the loss that `grad` belongs to, or None."""
+    grad = widened(grad)
+    for axis in axes:
+        if not _is_invariant(grad, axis):
+            grad = mean(grad, (axis,), weight)
+        elif weight is not None and not _is_invariant(weight, axis):
+            raise TypeError(
+                f"JAX has already summed the gradients over {axis!r}, so weight= cannot differ "
+                "along it. Weigh the loss itself, or pass check_vma=False."
+            )
+        elif _is_sum_over_replicas(value, axis):
+            grad = grad / lax.axis_size(axis)
+        if weight is not None:
+            weight = mean(weight, (axis,))
+    return grad
+
+
+def _is_sum_over_replicas(value: Any, axis: Hashable) -> bool:
+    """Under `check_vma`, JAX sums the gradient of replicated weights over the replicas.
+
+    That is the mean already if the loss was averaged first. Only the type of the loss tells.
+    """
+    if value is None and lax.axis_size(axis) > 1:
+        raise TypeError(
+            f"The gradient is the same on every device along {axis!r}. It is a sum if it is that "
+            "of each device's own loss, and a mean if the loss was averaged by pmean. Pass the "
+            "loss that you differentiated, opt.step(grads, model, value=loss), or use descend."
+        )
+    return value is not None and not _is_invariant(value, axis)
+
+
+def mean(x: Any, axes: AxisNames, weight: Scalar | None = None) -> Array:
+    x = widened(x)
+    if weight is not None:
+        share = divide(widened(weight), mean(weight, axes)).astype(x.dtype)
+        x = share * jnp.where(share == 0, 0, x)
+    return lax.pmean(x, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def replicated(x: Array, axes: AxisNames) -> Array:
+    """`x`, which all replicas hold, such that the gradient of a `mean` is the mean gradient."""
+    return x
+
+
+@replicated.defjvp
+def _share_tangent(axes: AxisNames, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    for axis in axes:
+        if not _is_checked(axis):
+            tangent = lax.pmean(tangent, axis)
+        elif not _is_invariant(x, axis):
+            tangent = lax.pcast(lax.psum(tangent, axis), axis, to="varying")
+    return replicated(x, axes), tangent
+
+
+def is_typed_as_varying(x: Array, axes: AxisNames) -> bool:
+    return any(axis in jax.typeof(x).manual_axis_type.varying for axis in axes)
+
+
+def everywhere(flag: Array, axes: AxisNames) -> Array:
+    return lax.psum((~flag).astype(jnp.int32), axes) == 0 if axes else flag
+
+
+def norm_across(arrays: Named, params: Named, axes: AxisNames) -> Scalar:
+    """The joint norm over all shards, in which an array that they share counts once."""
+    if not axes or not arrays:
+        return global_norm(arrays.values())
+    dtype = widest_real_dtype(x.dtype for x in arrays.values())
+    norms = jnp.stack([global_norm([x]).astype(dtype) for x in arrays.values()])
+    for axis in axes:
+        if _is_checked(axis):
+            is_shared = jnp.array([_is_invariant(x, axis) for x in arrays.values()])
+        else:
+            # No type tells, so go by whether every shard holds the same numbers.
+            marks = [[_mark(x, dtype), _mark(params.get(n, x), dtype)] for n, x in arrays.items()]
+            marks = lax.all_gather(jnp.array(marks), axis)
+            is_shared = jnp.all(marks == marks[:1], (0, 2))
+        peak = lax.pmax(lax.stop_gradient(norms), axis)
+        unit = jnp.where((peak > 0) & (peak < jnp.inf), peak, 1)
+        squares = lax.psum((norms / unit) ** 2, axis)
+        norms = unit * safe_sqrt(
+            squares / jnp.where(is_shared, lax.axis_size(axis), 1).astype(dtype)
+        )
+    return global_norm([norms])
+
+
+def _mark(x: Array, dtype: Any) -> Scalar:
+    flat = lax.stop_gradient(x).real.ravel().astype(dtype)
+    return flat @ jnp.linspace(1, 2, flat.size, dtype=dtype)
+
+
+def _is_checked(axis: Hashable) -> bool:
+    return is_typed_as_varying(lax.axis_index(axis), (axis,))
+
+
+def _is_invariant(x: Array, axis: Hashable) -> bool:
+    return _is_checked(axis) and not is_typed_as_varying(x, (axis,))

@@ -1,0 +1,1 @@
+"""Read and change an optimizer between steps: metrics, the summary and `replace`."""

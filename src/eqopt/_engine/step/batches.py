@@ -1,0 +1,103 @@
+"""Which parameters one call of a formula takes together, and how their arrays are joined."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ..._math.control import landmark
+from ..._protocol.component import Component, setup_of
+
+_FEWEST_SLICED = 8  # below this, a kernel for each row costs less than sharing one
+
+
+class Batch(NamedTuple):
+    """The parameters of one call, and the keys of their buffers in `state`.
+
+    It is one parameter, or a pack with one key, or several parameters with a key each.
+    """
+
+    names: tuple[str, ...]
+    keys: tuple[str, ...]
+
+    @property
+    def is_pack(self) -> bool:
+        return len(self.names) > len(self.keys)
+
+    def join(self, arrays: list[Any]) -> Any:
+        """One array for each parameter, as the call takes them."""
+        return _stacked(arrays) if self.is_pack else together(arrays)
+
+    def split(self, array: Array) -> list[Array]:
+        """Undo `join`."""
+        length = len(self.names)
+        return _unstacked(array, length) if self.is_pack else apart(array, length)
+
+
+def batches_of(component: Component) -> list[Batch]:
+    setup = setup_of(component)
+    batches, batchable = [], []
+    for key, names in setup.plan.buffers.items():
+        size = math.prod(setup.trainable[names[0]].shape)
+        is_compressed = any(spec.codec for spec in setup.specs[names[0]].values())
+        if len(names) == 1 and not is_compressed and 0 < size <= component.batch_limit:
+            batchable.append(key)
+        else:
+            batches.append(Batch(names, (key,)))
+    return batches + [Batch(names, names) for names in setup.plan.alike(batchable)]
+
+
+def together(trees: list[Any]) -> Any:
+    """The trees, stacked along a first axis. A single one stays as it is."""
+    if len(trees) == 1:
+        return trees[0]
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
+
+
+def apart(tree: Any, length: int) -> list[Any]:
+    """Undo `together`."""
+    if length == 1:
+        return [tree]
+    leaves, treedef = jax.tree.flatten(tree)
+    unstack = _unstack if length >= _FEWEST_SLICED else jnp.unstack
+    columns = [unstack(leaf) for leaf in leaves]
+    return [treedef.unflatten([column[row] for column in columns]) for row in range(length)]
+
+
+@landmark
+def _stacked(rows: list[Array]) -> Array:
+    """The arrays of a pack. The kernel reads and writes them where they are."""
+    return together(rows)
+
+
+@functools.partial(landmark, static_argnums=1)
+def _unstacked(pack: Array, length: int) -> list[Array]:
+    return apart(pack, length)
+
+
+@jax.custom_jvp
+def _unstack(x: Array) -> list[Array]:
+    """`jnp.unstack`, in one kernel where XLA's CPU back end would compile one for each row.
+
+    Rows share a kernel if their indices are its arguments. XLA would fold a scalar into it,
+    and without the barrier the first of a pair too.
+    """
+    if jax.default_backend() != "cpu":
+        return list(jnp.unstack(x))
+    indices = lax.optimization_barrier([np.array([i, 0], np.int32) for i in range(len(x))])
+    return [_row(x, pair) for pair in indices]
+
+
+@_unstack.defjvp
+def _unstack_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[list[Array], list[Array]]:
+    return _unstack(*primals), list(jnp.unstack(*tangents))  # whose transpose is one stack
+
+
+@jax.jit
+def _row(x: Array, pair: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, pair[0], keepdims=False, allow_negative_indices=False)

@@ -1,0 +1,342 @@
+"""The engine's `Context`, which carries one step down through a stack."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..._devices import collectives
+from ..._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    all_finite,
+    increment,
+    is_traced,
+    noise,
+    run_if,
+    times,
+    widened,
+    widest_real_dtype,
+)
+from ..._math.bounds import Bounds
+from ..._model.parameter import Parameter
+from ..._model.paths import Flat, Structure
+from ..._protocol.component import AnyComponent, Component, Outcome, overrides, setup_of
+from ..._protocol.context import Context, Formula
+from ..._protocol.fields import altered
+from ..._protocol.leaf import Leaf
+from ..._protocol.nesting import children, having, tags_of
+from ..._protocol.settings import Kind, kind_of, scheduled
+from ..._protocol.tags import Need
+from ..._state.plan import decode, encode
+from .. import weights
+from ..leaves import leaf_of
+from .objective import Objective
+from .returns import Run, checked_arrays
+from .walk import walk
+
+
+def mixed_dtypes() -> Any:
+    """The setting in which hooks run. They see parameters of all dtypes at once."""
+    return jax.numpy_dtype_promotion("standard")
+
+
+@dataclasses.dataclass(frozen=True)
+class StepContext(Context):
+    """`Context` documents the methods that hooks use. These attributes are the engine's own.
+
+    Attributes:
+        component: The component whose hook is running.
+        schedule_step: What its schedules see. For a transform, that is the count of the
+            optimizer around it.
+        structure: That of the user's model.
+        grads: The gradients that the hook took.
+        params: The parameters that the hook took.
+        update_number: That of the update under way, from 1, while it is not yet counted.
+        common_rate: A factor on all learning rates.
+        loss_value: The loss, if it is known.
+        loss_grads: The gradient of that loss, whatever wrappers have since made of it.
+        objective: The loss as a function, within `descend`.
+        initialise: Implements `ctx.init`, within `init`.
+        runs: What `ctx.run` and `ctx.map` have returned, so that a hook cannot drop it unnoticed.
+    """
+
+    component: Component
+    schedule_step: Count
+    structure: Structure | None = None
+    _: dataclasses.KW_ONLY
+    grads: Named = dataclasses.field(default_factory=dict)
+    params: Any = None
+    update_number: Any = None
+    common_rate: Scalar | None = None
+    loss_value: Scalar | None = None
+    loss_grads: Named = dataclasses.field(default_factory=dict)
+    objective: Objective | None = None
+    initialise: Callable[..., Any] | None = None
+    runs: list[Run] = dataclasses.field(default_factory=list)
+
+    def for_hook(self, component: Component, **changes: Any) -> Self:
+        """The context of a component within this one."""
+        changes = {"update_number": None, "runs": []} | changes
+        step = self._step_of(component)
+        return dataclasses.replace(self, component=component, schedule_step=step, **changes)
+
+    def for_update(self, component: Component, grads: Named, params: Named | None) -> Self:
+        """The context in which a component within this one applies a gradient."""
+        setup = setup_of(component)
+        ctx = self.for_hook(
+            component,
+            grads=setup.pick(grads),
+            params=None if params is None else setup.pick(params),
+            update_number=increment(component.count),
+        )
+        if overrides(component, "rate_factors"):
+            with mixed_dtypes():
+                ctx = ctx._with_rates(ctx.scheduled(component).rate_factors(setup.trainable))
+        if ctx.objective is not None and {"searches", "loss"} <= tags_of(component):
+            # A search evaluates the loss in several places, which can share one trace.
+            is_compiling = is_traced((ctx.loss_value, ctx.params, component))
+            if is_compiling:
+                ctx = dataclasses.replace(ctx, objective=ctx.objective.traced_once())
+        return ctx
+
+    def run(
+        self,
+        inner: Any,
+        grads: Named,
+        params: Named,
+        when: Flag = True,
+        *,
+        value: Scalar | None = None,
+        weight: Scalar | None = None,
+        rates: Scalar | Named | None = None,
+        bounds: Bounds | None = None,
+        shards: tuple[Hashable, ...] | None = None,
+    ) -> tuple[Named, Any, Flag]:
+        given = {"weight": weight, "bounds": bounds, "shards": shards}
+        changes: dict[str, Any] = {key: x for key, x in given.items() if x is not None}
+        if value is None:
+            self._check_inputs_of_search(inner, grads, params)
+        else:
+            changes |= {"loss_value": widened(value), "loss_grads": grads}
+        ctx = dataclasses.replace(self._with_rates(rates), **changes)
+
+        if when is True:
+            outcome = inner._advance(ctx.for_update(inner, grads, params))
+        else:
+            outcome = ctx._advance_if(when, inner, grads, params)
+        if outcome.component is not inner:
+            self.runs.append(Run(inner, outcome.component, outcome.applied))
+        return outcome
+
+    def map(
+        self, part: Any, formula: Formula, *inputs: Any, when: Flag = True
+    ) -> tuple[Named, Any]:
+        if hasattr(formula, "__func__"):
+            raise TypeError("ctx.map takes a method from the class, as in Smooth.blend, not self.")
+        first, *others = inputs
+
+        def update(carry: tuple) -> tuple:
+            arrays, state = carry
+            count = self._count_of(part)
+            return walk(altered(part, state=state), formula, (arrays, *others), count)
+
+        arrays, state = run_if(when, update, (setup_of(part).pick(first), part.state))
+        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(part.state), strict=True)
+        if when is True and any(new is not old for new, old in pairs):
+            self.runs.append(Run(part.state, state, True))
+        return arrays, altered(part, state=state)
+
+    def slot(self, part: Any, slot: str) -> Named:
+        setup, found = setup_of(part), {}
+        for name, slots in setup.plan.unpacked(part.state).items():
+            if slot in slots:
+                found[name] = decode(slots[slot], setup.specs[name][slot])
+        return found
+
+    def with_slots(self, part: Any, **slots: Named) -> Any:
+        setup = setup_of(part)
+        held = setup.plan.unpacked(part.state)
+        for slot, arrays in slots.items():
+            for name, array in arrays.items():
+                spec, salt = setup.specs[name].get(slot), None
+                if spec is None:
+                    raise TypeError(f"{type(part).__name__} has no slot {slot} for {name}.")
+                if spec.codec:
+                    salt = noise.salt(setup.storage.seed, self._count_of(part), f"{slot}/{name}")
+                held[name][slot] = encode(array, spec, salt)
+        return altered(part, state=setup.plan.packed(held))
+
+    def leaf(self, part: Any, name: str) -> Leaf:
+        count, joined = self._count_of(part), setup_of(part).joined_at(name)
+        return leaf_of(part, name, count if joined is None else count - joined)
+
+    def norm(self, named: Named) -> Scalar:
+        return collectives.norm_across(named, self.params or {}, self.shards)
+
+    def all_finite(self, arrays: Iterable[Array]) -> Flag:
+        return collectives.everywhere(all_finite(arrays), self.shards)
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return setup_of(self.component).parameters
+
+    def scheduled(self, inner: Any) -> Any:
+        now = scheduled_at(inner, self._step_of(inner))
+        learning_rate = vars(now).get("learning_rate")
+        if kind_of(inner) is not Kind.RULE or self.common_rate is None or learning_rate is None:
+            return now
+        return altered(now, learning_rate=times(self.common_rate, learning_rate))
+
+    @property
+    def value(self) -> Scalar:
+        self._require("value", "loss", "residuals")
+        assert self.loss_value is not None
+        return self.loss_value
+
+    def loss(self, params: Named) -> Scalar:
+        return self._objective_for("loss", "residuals").value(params)
+
+    def value_and_grad(
+        self, params: Named | None = None, *, known: tuple[Scalar, Named] | None = None
+    ) -> tuple[Scalar, Named]:
+        objective = self._objective_for("loss", "residuals")
+        if params is None:
+            return self.value, self.loss_grads
+        if known is None:
+            return objective.value_and_grad(params)
+        return objective.with_derivatives(known, params)
+
+    def hvp(self, vector: Named) -> Named:
+        objective = self._objective_for("hvp", "loss")
+
+        def gradient(params: Named) -> Named:
+            return objective.value_and_grad(params)[1]
+
+        vector = {name: jnp.asarray(vector[name], x.dtype) for name, x in self.params.items()}
+        _, product = jax.jvp(gradient, (self.params,), (vector,))
+        return product
+
+    def residuals(self, params: Named) -> PyTree:
+        return self._objective_for("residuals").residuals(params)
+
+    @property
+    def loss_scale(self) -> Scalar | None:
+        return None if self.objective is None else self.objective.scale
+
+    def rounded(
+        self, params: Named, how: Literal["nearest", "stochastic", "kept"] = "nearest"
+    ) -> Named:
+        setup = setup_of(self.component)
+        if how == "stochastic":
+            return {
+                name: weights.randomly_rounded(self.component, name, x, "uphill/").astype(x.dtype)
+                for name, x in params.items()
+            }
+        if how == "kept" and weights.compensated(setup):
+            return params
+        return weights.visible_params(setup.layout, params)
+
+    def constrain(self, inner: Any, params: Named) -> Named:
+        for child in children(inner).values():
+            params = self.constrain(child, params)
+        if not overrides(inner, "constrain"):
+            return params
+        return params | self._call_on_weights(inner, "constrain", params)
+
+    def evaluate(self, inner: Any, params: Named) -> Named:
+        for child in children(inner).values():
+            params = self.evaluate(child, params)
+        if "averages" not in tags_of(inner):
+            return params
+        return params | self._call_on_weights(inner, "evaluate", params)
+
+    def as_model(self, named: Mapping[str, Any]) -> PyTree:
+        assert self.structure is not None
+        return setup_of(self.component).layout.as_tree(self.structure, named)
+
+    def as_named(self, tree: PyTree) -> Named:
+        layout = setup_of(self.component).layout
+        return layout.pick(layout.read(Flat(tree)))
+
+    def init(self, inner: Any, names: Collection[str]) -> Any:
+        if self.initialise is None:
+            raise TypeError("ctx.init belongs in a start hook.")
+        return self.initialise(inner, names)
+
+    def _advance_if(self, flag: Flag, inner: Component, grads: Named, params: Named) -> Outcome:
+        """Run `inner` only if `flag` is set. Every skipped step is skipped here."""
+        is_transform = kind_of(inner) is Kind.TRANSFORM
+
+        def advance(before: Outcome) -> Outcome:
+            # The arrays that it replaces must come through `before`, to be updated in place.
+            if is_transform:
+                ctx = self.for_update(before.component, before.arrays, params)
+            else:
+                ctx = self.for_update(before.component, grads, before.arrays)
+            after = before.component._advance(ctx)
+            return after._replace(applied=jnp.asarray(after.applied, bool))
+
+        unchanged = setup_of(inner).pick(grads if is_transform else params)
+        return run_if(flag, advance, Outcome(unchanged, inner, jnp.array(False)))
+
+    def _call_on_weights(self, component: Component, hook: str, params: Named) -> Named:
+        own = setup_of(component).pick(params)
+        now = scheduled_at(component, component.count)
+        with mixed_dtypes():
+            returned = getattr(now, hook)(own, self.for_hook(component))
+        return checked_arrays(component, hook, returned, own)
+
+    def _with_rates(self, factors: Scalar | Named | None) -> Self:
+        """The context with further factors on the learning rate."""
+        if factors is None:
+            return self
+        if isinstance(factors, Mapping):
+            rates = dict(self.rates)
+            for name, factor in factors.items():
+                rates[name] = factor * rates[name] if name in rates else factor
+            return dataclasses.replace(self, rates=rates)
+        common = widened(factors)
+        if self.common_rate is not None:
+            common = times(self.common_rate, common)
+        return dataclasses.replace(self, common_rate=common)
+
+    def _step_of(self, component: Component) -> Count:
+        return self.schedule_step if kind_of(component) is Kind.TRANSFORM else component.count
+
+    def _count_of(self, component: Component) -> Count:
+        return component.count if self.update_number is None else self.update_number
+
+    def _require(self, *needs: Need) -> None:
+        if not having(self.component, *needs):
+            name = type(self.component).__name__
+            raise TypeError(f'{name} must declare needs = ("{needs[0]}",).')
+
+    def _objective_for(self, *needs: Need) -> Objective:
+        self._require(*needs)
+        assert self.objective is not None
+        return self.objective
+
+    def _check_inputs_of_search(self, inner: Component, grads: Named, params: Named) -> None:
+        searches = having(inner, "searches")
+        if searches and not (_is_part_of(grads, self.grads) and _is_part_of(params, self.params)):
+            raise TypeError(
+                f"{type(self.component).__name__} hands {type(searches[0]).__name__} other "
+                "gradients or parameters than it took, which a search of the loss cannot use. If "
+                "they belong together, pass their loss too: ctx.run(..., value=loss)."
+            )
+
+
+def scheduled_at(component: AnyComponent, step: Count) -> AnyComponent:
+    """A copy with its schedules evaluated, as precisely as its widest parameter needs."""
+    dtypes = {parameter.dtype for parameter in setup_of(component).trainable.values()}
+    return scheduled(component, step, widest_real_dtype(dtypes))
+
+
+def _is_part_of(arrays: Named, others: Named | None) -> bool:
+    return others is not None and all(x is others.get(name) for name, x in arrays.items())

@@ -1,0 +1,163 @@
+"""The one loop over the parameters, on behalf of every rule, wrapper and transform."""
+
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..._math import Count, Named, noise, working_dtype
+from ..._math.types import State
+from ..._protocol.component import Component, promises, setup_of
+from ..._protocol.context import Formula
+from ..._protocol.fields import altered
+from ..._protocol.leaf import Leaf
+from ..leaves import bare_copy, leaf_of, seed_of
+from . import dealing
+from .batches import Batch, apart, batches_of, together
+from .formula import (
+    NAME,
+    Arguments,
+    BrokenFormulaError,
+    Call,
+    Returned,
+    call_batched,
+    call_compressed,
+    call_formula,
+)
+
+
+def walk(
+    component: Component,
+    formula: Formula,
+    inputs: tuple[Any, ...],
+    count: Count,
+    *,
+    is_update: bool = False,
+    rate_factors: Named | None = None,
+    slots: Collection[str] | None = None,
+) -> tuple[Named, State]:
+    """Call a formula for every parameter. Returns its arrays by name, and the new state.
+
+    Args:
+        component: Its schedules must be evaluated already.
+        formula: An unbound method of the component.
+        inputs: Each is a dict by name, or is common to all parameters.
+        count: The number of the update, from 1.
+        is_update: The formula is `step_leaf` or `update_leaf`, which is what the trait
+            `"squares"` and the hook `matrix_axes` speak of.
+        rate_factors: Factors on the learning rate, for the parameters that have one.
+        slots: The only slots that the formula takes, if not all.
+    """
+    calls = _Calls(component, inputs, count, is_update, rate_factors or {}, slots)
+    tasks = {batch: calls.prepare(batch) for batch in batches_of(component)}
+    compiled = functools.cache(functools.partial(_compiled, formula))
+
+    returned: dict[Batch, Returned] = {}
+    if is_update:
+        returned |= dealing.run_on_mesh(component, formula, tasks)
+    for batch, (call, arguments) in tasks.items():
+        if batch in returned:
+            continue
+        if call.stacked:
+            run = compiled(call_batched)
+        else:
+            run = compiled(call_compressed if arguments.salts else call_formula)
+        try:
+            returned[batch] = run(call, arguments)
+        except BrokenFormulaError as error:
+            raise TypeError(str(error).replace(NAME, batch.names[0])) from None
+
+    arrays = {}
+    state = {slot: dict(buffers) for slot, buffers in component.state.items()}
+    for batch, (array, changed_slots) in returned.items():
+        arrays |= zip(batch.names, batch.split(array), strict=True)
+        for key, changed in zip(batch.keys, apart(changed_slots, len(batch.keys)), strict=True):
+            for slot, buffer in changed.items():
+                state[slot][key] = buffer
+    return setup_of(component).pick(arrays), state
+
+
+class _Calls:
+    """Gathers what each call of one walk takes. See `walk` for the arguments."""
+
+    def __init__(
+        self,
+        component: Component,
+        inputs: tuple[Any, ...],
+        count: Count,
+        is_update: bool,
+        rate_factors: Named,
+        slots: Collection[str] | None,
+    ):
+        self._component = component
+        self._setup = setup_of(component)
+        self._inputs = inputs
+        self._count = count
+        self._ages = self._setup.ages(count)
+        self._rate_factors = rate_factors
+        self._slots = slots
+        self._is_elementwise = promises(component, "elementwise")
+        self._squares = is_update and "squares" in component.traits
+        self._bare_copy = functools.cache(functools.partial(bare_copy, component))
+        self._leaves: dict[Hashable, Leaf] = {}
+
+    def prepare(self, batch: Batch) -> tuple[Call, Arguments]:
+        first = batch.names[0]
+        specs = self._setup.specs[first]
+        state_type = self._component._state_type
+        if self._slots is not None:
+            specs = {slot: spec for slot, spec in specs.items() if slot in self._slots}
+            state_type = None
+        stacked = None
+        if len(batch.names) > 1:
+            stacked = tuple(isinstance(x, Mapping) for x in self._inputs)
+        call = Call(tuple(specs.items()), stacked, self._is_elementwise, self._squares, state_type)
+
+        inputs = []
+        for x in self._inputs:
+            is_named = isinstance(x, Mapping)
+            inputs.append(batch.join([x[name] for name in batch.names]) if is_named else x)
+        buffers = self._component.state
+        state = together([{slot: buffers[slot][key] for slot in specs} for key in batch.keys])
+        salts = {}
+        for slot, spec in specs.items():
+            if spec.codec:
+                salts[slot] = noise.salt(self._setup.storage.seed, self._count, f"{slot}/{first}")
+        component = self._bare_copy(working_dtype(self._setup.trainable[first].dtype))
+        leaf, factor = self._leaf(batch), self._rate_factor(batch)
+        return call, Arguments(component, inputs, state, leaf, factor, salts)
+
+    def _leaf(self, batch: Batch) -> Leaf:
+        first = batch.names[0]
+        # Constructing a module is slow, so parameters of one kind share a Leaf to copy.
+        kind = self._setup.plan.kinds[first]
+        if kind not in self._leaves:
+            self._leaves[kind] = leaf_of(self._component, first)
+        seeds = [seed_of(self._component, name) for name in batch.names]
+        seed = seeds[0] if len(seeds) == 1 else tuple(np.transpose(seeds))
+        return altered(self._leaves[kind], count=self._ages[first], seed=seed)
+
+    def _rate_factor(self, batch: Batch) -> Array | None:
+        if self._rate_factors.keys().isdisjoint(batch.names):
+            return None
+        factors = [self._rate_factors.get(name, 1.0) for name in batch.names]
+        with jax.numpy_dtype_promotion("standard"):
+            return together(jnp.broadcast_arrays(*factors))
+
+
+_JITTED = {
+    function: jax.jit(function, static_argnums=(0, 1))
+    for function in (call_formula, call_batched, call_compressed)
+}
+
+
+def _compiled(formula: Formula, function: Callable[..., Returned]) -> Callable[..., Returned]:
+    """`function` for this formula, under jit."""
+    # A local function may close over tracers, so its traces must not outlive the walk.
+    if "<locals>" in getattr(formula, "__qualname__", "<locals>"):
+        return jax.jit(functools.partial(function, formula), static_argnums=0)
+    return functools.partial(_JITTED[function], formula)

@@ -1,0 +1,1 @@
+"""Use optax and eqopt together, and take over a run from optax."""

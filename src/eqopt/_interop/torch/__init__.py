@@ -1,0 +1,1 @@
+"""Move optimizer state to and from PyTorch, without importing it."""

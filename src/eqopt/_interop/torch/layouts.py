@@ -1,0 +1,75 @@
+"""Pair parameters with PyTorch's, and convert the arrays that it stores in another layout."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._math import raise_if_any
+from ..._model.axes import Role
+from ..._model.parameter import Parameter
+from ..._protocol.component import Component, setup_of
+from ..._protocol.settings import Kind, kind_of
+from ..transplant import in_running_order
+
+
+def checked_names(names: Sequence[str], opt: Component) -> list[str]:
+    if isinstance(names, str | set | frozenset):
+        raise TypeError("names must be a list, in the order of PyTorch's parameters.")
+    names, setup = list(names), setup_of(opt)
+    problems = [f"{name}: is no parameter" for name in names if name not in setup.parameters]
+    problems += [f"{name}: is missing" for name in setup.trainable.keys() - set(names)]
+    problems += [f"{name}: comes twice" for name, n in collections.Counter(names).items() if n > 1]
+    raise_if_any("names does not fit the model", problems, "opt.summary() lists the names.")
+    return names
+
+
+def rules_by_name(opt: Component) -> dict[str, tuple[str, Any]]:
+    """The rule that trains each parameter, with its prefix."""
+    found = {}
+    for prefix, component in in_running_order(opt):
+        if kind_of(component) is Kind.RULE:
+            found |= dict.fromkeys(setup_of(component).trainable, (prefix, component))
+    return found
+
+
+def from_torch_layout(x: np.ndarray, shape: tuple[int, ...], parameter: Parameter) -> np.ndarray:
+    """One of PyTorch's slots as ours of this shape. If it cannot be, it comes back as it is."""
+    if _is_transposed_convolution(parameter):
+        groups = parameter.axes.groups
+        return _swapped(x, groups) if x.ndim == len(shape) and len(x) % groups == 0 else x
+    # The bias of an Equinox convolution has further axes of length one.
+    is_alike = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
+    return x.reshape(shape) if is_alike else x
+
+
+def to_torch_layout(x: np.ndarray, parameter: Parameter) -> np.ndarray:
+    """A slot that is shaped like its parameter, as PyTorch holds that parameter."""
+    if _is_transposed_convolution(parameter):
+        return _swapped(x, parameter.axes.groups)
+    is_convolution = parameter.layer in ("Conv", "ConvTranspose")
+    if is_convolution and parameter.role is Role.BIAS and not parameter.axes.stack:
+        return x.ravel()
+    return x
+
+
+def check_convertible(name: str, parameter: Parameter, slot_shapes: list[tuple[int, ...]]) -> None:
+    is_plain = not parameter.axes.stack and all(shape == parameter.shape for shape in slot_shapes)
+    if _is_transposed_convolution(parameter) and not is_plain:
+        raise TypeError(
+            f"PyTorch stores the transposed convolution {name} swapped and flipped. Its state can "
+            "be converted only for a single layer, whose slots are shaped like its weight."
+        )
+
+
+def _is_transposed_convolution(parameter: Parameter) -> bool:
+    return parameter.layer == "ConvTranspose" and bool(parameter.axes.inputs)
+
+
+def _swapped(x: np.ndarray, groups: int) -> np.ndarray:
+    """Equinox has `(out, in / groups, *kernel)`, and PyTorch `(in, out / groups, *flipped)`."""
+    first, second, *kernel = x.shape
+    by_group = x.reshape(groups, first // groups, second, *kernel).swapaxes(1, 2)
+    swapped = by_group.reshape(groups * second, first // groups, *kernel)
+    return np.flip(swapped, tuple(range(2, x.ndim))).copy()

@@ -1,0 +1,11 @@
+"""When a call of the kernel saves more than it costs."""
+
+from collections.abc import Iterable
+
+# Both are counted in array entries.
+_LEAST_WORK = 4096
+_COST_OF_AN_ARRAY = 256
+
+
+def is_worth_a_call(sizes: Iterable[int]) -> bool:
+    return sum(size + _COST_OF_AN_ARRAY for size in sizes) >= _LEAST_WORK

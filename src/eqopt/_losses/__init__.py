@@ -1,0 +1,1 @@
+"""Losses that tell an optimizer more than their value."""

@@ -1,0 +1,60 @@
+"""Keep a search within a box. A complex entry is two real ones, each with its bounds."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from .arrays import is_complex
+from .types import Named
+from .vector import Vector, as_vector
+
+Bounds: TypeAlias = Mapping[str, tuple[Array, Array]]
+
+
+def clipped(params: Named, bounds: Bounds) -> Named:
+    return {n: _by_parts(jnp.clip, x, *bounds[n]) if n in bounds else x for n, x in params.items()}
+
+
+def blocked(move: Array, x: Array, lower: Array, upper: Array) -> Bool[Array, "*shape"]:
+    """Where `x` is at a bound, and `move` does not lead away from it."""
+    return ((x <= lower) & (move <= 0)) | ((x >= upper) & (move >= 0))
+
+
+def where_free(arrays: Named, move: Named, params: Named, bounds: Bounds) -> Named:
+    """`arrays`, which may have further leading axes, with zeros where `move` is blocked."""
+
+    def masked(x: Array, *place: Array) -> Array:
+        return jnp.where(jnp.broadcast_to(blocked(*place), x.shape), 0, x)
+
+    return {
+        name: _by_parts(masked, x, move[name], params[name], *bounds[name]) if name in bounds else x
+        for name, x in arrays.items()
+    }
+
+
+def free_gradient(grads: Named, params: Named, bounds: Bounds) -> Named:
+    """The gradient without the entries that press against a bound."""
+    return where_free(grads, {name: -x for name, x in grads.items()}, params, bounds)
+
+
+def widest(params: Named) -> tuple[Named, Named]:
+    """The lower and upper bounds of parameters that have none."""
+
+    def full(end: float) -> Named:
+        return {n: _by_parts(lambda x: jnp.full_like(x, end), x) for n, x in params.items()}
+
+    return full(-jnp.inf), full(jnp.inf)
+
+
+def as_vectors(bounds: Bounds, params: Named) -> tuple[Vector, Vector]:
+    lower, upper = (as_vector(clipped(end, bounds)) for end in widest(params))
+    return lower, upper
+
+
+def _by_parts(function: Callable[..., Array], *arrays: Array) -> Array:
+    if not is_complex(arrays[0].dtype):
+        return function(*arrays)
+    return lax.complex(*(function(*map(part, arrays)) for part in (jnp.real, jnp.imag)))

@@ -1,0 +1,54 @@
+"""Any tree of arrays as one real vector, for dense linear algebra."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from .arrays import is_complex, widest_real_dtype
+from .types import Tree
+
+Vector: TypeAlias = Float[Array, " n"]
+Matrix: TypeAlias = Float[Array, "m n"]
+
+LARGEST_MATRIX = 10**8  # entries
+_COLUMNS_AT_ONCE = 32  # each takes the memory of one evaluation
+
+
+def as_vector(tree: PyTree, dtype: Any = None) -> Vector:
+    """A complex array gives its real parts and then its imaginary ones."""
+    leaves = [jnp.asarray(x) for x in jax.tree.leaves(tree)]
+    dtype = dtype or widest_real_dtype(x.dtype for x in leaves)
+    parts = [p for x in leaves for p in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
+    return jnp.concatenate([x.ravel().astype(dtype) for x in parts] or [jnp.zeros(0, dtype)])
+
+
+def as_tree(vector: Vector, like: Tree) -> Tree:
+    """Undo `as_vector`."""
+
+    def take(x: Array) -> Array:
+        nonlocal vector
+        if is_complex(x.dtype):
+            return lax.complex(take(x.real), take(x.imag))
+        part, vector = vector[: x.size], vector[x.size :]
+        return part.reshape(x.shape).astype(x.dtype)
+
+    return jax.tree.map(take, like)
+
+
+def matrix_of(linear: Callable[[Vector], Vector], like: Vector) -> Matrix:
+    """The matrix of a linear function of vectors such as `like`."""
+
+    def column(i: Array) -> Vector:
+        return linear((index == i).astype(like.dtype))
+
+    index = jnp.arange(like.size)
+    if like.size <= _COLUMNS_AT_ONCE:
+        return jax.vmap(column)(index).T
+    # Whole batches, since `lax.map` would compile a remainder anew.
+    batches = -(-like.size // _COLUMNS_AT_ONCE)
+    padded = jnp.arange(batches * -(-like.size // batches)).reshape(batches, -1)
+    return lax.map(jax.vmap(column), padded).reshape(padded.size, -1)[: like.size].T

@@ -1,0 +1,359 @@
+"""The fields and hooks that every rule, wrapper and transform has.
+
+The engine calls any of the three a *component*. A *stack* is a component with all those inside it.
+"""
+
+import abc
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Collection, Hashable, Mapping, Set
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from .._math import Count, Flag, Named, Scalar, Tensor, is_traced, own_copy
+from .._math.types import State
+from .._model.axes import Axes
+from .._model.parameter import Parameter
+from .context import Context
+from .fields import altered, tracked_keys
+from .hyper import domains
+from .leaf import Leaf
+from .settings import Kind, Meta, check_arguments, check_declarations, shown_arguments
+from .setup import Setup
+from .state_types import state_argument
+from .tags import NEEDS, TRAITS, Need, Tag, Trait, check_tags
+
+AnyComponent = TypeVar("AnyComponent", bound="Component")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_HOOKS: dict[str, Callable[..., Any]] = {}  # the first definition of each, for its signature
+_DEFAULTS: set[Callable[..., Any]] = set()
+
+# Class attributes that a subclass sets, and so cannot use for fields.
+_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "slot_family", "batch_limit"}
+_FORMULAS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
+
+
+def hook(method: Method) -> Method:
+    """Mark a method as the default of a hook, so that `overrides` can tell it from any other."""
+    _HOOKS.setdefault(method.__name__, method)
+    _DEFAULTS.add(method)
+    return method
+
+
+class Outcome(NamedTuple):
+    """What running one component gives."""
+
+    arrays: Named  # the new weights, or a transform's gradients
+    component: Any
+    applied: Flag  # whether it made an update
+
+
+class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTypeIssues]
+    """An immutable PyTree that holds its own hyperparameters and state.
+
+    Its hooks do nothing unless they are overridden. Within a hook that runs during `init` or a
+    step, the schedules on `self` are already evaluated.
+
+    Attributes:
+        needs: Any of `"value"`, `"loss"`, `"hvp"` and `"residuals"`, to read from `ctx`.
+        traits: What it does that others must know of, such as `"guards"`.
+        exact_slots: Slots that `Storage` must not compress, such as copies of weights.
+        elementwise: Promises that its formulas treat each entry by itself, so that the learning
+            rate or `leaf.count` may arrive as an array that broadcasts.
+        slot_family: Classes with the same family give their slots the same meaning, so `carry`
+            moves slots between them. Without one, slots move only within a class and its
+            subclasses. In Adam's family, `"moments"`, `mu` is a moving average of the gradient
+            and `nu` one of its square.
+        batch_limit: Parameters of one shape with up to this many entries go through a formula
+            together, under `vmap`. That pays where the formula is slow to compile.
+    """
+
+    state: State = eqx.field(init=False, repr=False, default_factory=dict)
+    _setup: Setup | None = eqx.field(init=False, repr=False, default_factory=lambda: None)
+
+    needs: ClassVar[tuple[Need, ...]] = ()
+    traits: ClassVar[tuple[Trait, ...]] = ()
+    exact_slots: ClassVar[tuple[str, ...]] = ()
+    elementwise: ClassVar[bool] = False
+    slot_family: ClassVar[str | None] = None
+    batch_limit: ClassVar[int] = 0
+
+    _eqopt_kind: ClassVar[Kind] = Kind.RULE
+    _is_per_parameter: ClassVar[bool] = False  # it is defined by a formula for one parameter
+    _state_type: ClassVar[Any] = None
+
+    @property
+    @abc.abstractmethod
+    def count(self) -> Count:
+        """The number of updates applied so far, which is what schedules see."""
+
+    def evolve(self, **fields: Any) -> Self:
+        """A copy with other values in these fields, for a hook to return."""
+        if unknown := fields.keys() - {field.name for field in dataclasses.fields(self)}:
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}.")
+        return altered(self, **fields)
+
+    # Hooks of `init`.
+
+    @hook
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Any:
+        """The state of one parameter: a dict from slot names to arrays."""
+        return {}
+
+    @hook
+    def start(self, params: Named, ctx: Context) -> Self:
+        """Fill the `tracked(None)` fields. Inner optimizers have no state yet."""
+        return self
+
+    @hook
+    def slot_axes(self, slot: str, leaf: Leaf) -> Collection[int | None] | None:
+        """The parameter's axis behind each axis of a slot, where sizes do not tell."""
+        return None
+
+    @hook
+    def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
+        """Take over the tracked fields of `old`, in `init(carry=)`.
+
+        Args:
+            old: The earlier optimizer of the same class.
+            fresh: The parameters that get no slots from it.
+            changed: Those that the two models do not have alike, trained or not.
+        """
+        fields = {}
+        for name in tracked_keys(self):
+            own, earlier = getattr(self, name), getattr(old, name)
+            if jax.tree.structure(own) == jax.tree.structure(earlier):
+                fields[name] = jax.tree.map(_earlier_if_it_fits, own, earlier)
+        return altered(self, **fields)
+
+    @hook
+    def can_carry_rows(self, leaf: Leaf) -> bool:
+        """Whether a parameter's slots stay right when `Carry(rows=)` picks rows out of each.
+
+        Return false if a slot mixes rows, as a preconditioner or a sum over the parameter does.
+        """
+        return True
+
+    # Hooks of a step.
+
+    @hook
+    def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
+        """Settle the gradient before any optimizer applies it, as `SAM` does by a second pass."""
+        return grads
+
+    @hook
+    def rate_factors(self, parameters: Mapping[str, Parameter]) -> Scalar | Named | None:
+        """A factor on every learning rate within, or a dict of factors by name.
+
+        Each array of a dict has its parameter's rank, and broadcasts to its shape.
+
+        Args:
+            parameters: The parameters that this optimizer trains, with their `shape`, `role`
+                and `axes`.
+        """
+        return None
+
+    @hook
+    def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes | None:
+        """How a slot, or for `None` the parameter, splits into matrices that step independently.
+
+        The devices of a mesh then share out those matrices. This is a promise about a formula,
+        so a subclass with another formula has to make it again.
+        """
+        return None
+
+    @hook
+    def constrain(self, params: Named, ctx: Context) -> Named:
+        """The nearest allowed weights. The engine applies it wherever weights are moved."""
+        return params
+
+    @hook
+    def constrains_to_box(self) -> bool:
+        """Whether `constrain` only clips each entry, so that solvers can treat it as bounds."""
+        return False
+
+    @hook
+    def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
+        """Take note of the final weights, after the whole stack has run."""
+        return self
+
+    @hook
+    def loss_factor(self) -> Scalar | None:
+        """What the loss is multiplied by before it is differentiated.
+
+        `descend` scales the loss by it, and gradients are divided by it on their way in.
+        """
+        return None
+
+    @hook
+    def replica_axes(self) -> tuple[Hashable, ...]:
+        """The named axes over which the loss and its gradient are averaged before a step."""
+        return ()
+
+    # Hooks between steps.
+
+    @hook
+    def evaluate(self, params: Named, ctx: Context) -> Named:
+        """The weights for `eval_params`, given those that inner optimizers propose."""
+        return params
+
+    @hook
+    def listen(self, value: Scalar) -> Self:
+        """Take a value from `observe`."""
+        return self
+
+    @hook
+    def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
+        """Add to or amend the metrics of this optimizer and of those within it."""
+        return metrics
+
+    @hook
+    def weight_decay_in_force(self) -> Scalar | None:
+        """The weight decay that `summary()` shows. By default, the field `weight_decay`."""
+        return vars(self)["weight_decay"] if "weight_decay" in domains(self) else None
+
+    @hook
+    def has_pending_gradients(self) -> Flag:
+        """Whether it holds gradients that no update has used yet.
+
+        An export or a `carry` that would lose them is refused. By default this is true of an
+        optimizer with the trait `"accumulates"` if any of its slots is not zero.
+        """
+        if "accumulates" not in self.traits:
+            return False
+        return is_traced(self.state) or any(map(np.any, jax.tree.leaves(self.state)))
+
+    @hook
+    def upgrade(self, ctx: Context) -> dict[str, Array]:
+        """Values, by key, for state that files from before it was added do not hold."""
+        return {}
+
+    # What each base class tells the engine.
+
+    @abc.abstractmethod
+    def _advance(self, ctx: Any) -> Outcome:
+        """Apply the gradient that `ctx`, the engine's context for this component, holds."""
+
+    def _implied_tags(self) -> set[Tag]:
+        """The tags that follow from its base class."""
+        return set()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _check_names(cls)
+        for name, known in (("needs", NEEDS), ("traits", TRAITS)):
+            if not isinstance(declared := getattr(cls, name), property):
+                check_tags(f"{cls.__name__}.{name}", declared, known)
+
+        generic_bases = vars(cls).get("__orig_bases__", ())
+        ours = tuple(x for x in generic_bases if hasattr(typing.get_origin(x), "_eqopt_kind"))
+        # A subclass that makes other slots does not inherit its parent's declaration of them.
+        if state_argument(ours) or "init_leaf" in vars(cls):
+            cls._state_type = state_argument(ours)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # The defaults are filled in here, so that a subclass may have an __init__ of its own.
+        self = super().__new__(cls, *args, **kwargs)
+        for field in dataclasses.fields(cls):
+            if not field.init and callable(field.default_factory):
+                vars(self)[field.name] = field.default_factory()
+        return self
+
+    def __check_init__(self) -> None:
+        check_arguments(self)
+        check_declarations(self)
+        # As properties, these have no value until now.
+        check_tags(f"{type(self).__name__}.needs", self.needs, NEEDS)
+        check_tags(f"{type(self).__name__}.traits", self.traits, TRAITS)
+
+    def __repr__(self) -> str:
+        items = shown_arguments(self)
+        if is_initialised(self) and (arrays := sum(map(len, setup_of(self).specs.values()))):
+            items.append(f"state=<{arrays} arrays>")
+        return f"{type(self).__name__}({', '.join(items)})"
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            # Equinox makes a PyTree of each bound method, which flattens the whole module.
+            # That is worth its cost only for the methods that users pass around.
+            if name.startswith("_") or name in _HOOKS or name in ("apply", "evolve", "within"):
+                return object.__getattribute__(self, name)
+            return super().__getattribute__(name)
+
+
+def is_initialised(component: Component) -> bool:
+    return component._setup is not None
+
+
+def setup_of(component: Component) -> Setup:
+    """What `init` worked out for a component."""
+    if component._setup is None:
+        raise TypeError(
+            f"This {type(component).__name__} has no state yet. init returns a new one and "
+            "changes nothing in place: opt = opt.init(model)."
+        )
+    return component._setup
+
+
+def with_setup(component: AnyComponent, **changes: Any) -> AnyComponent:
+    """A copy with some attributes of its `Setup` changed."""
+    return altered(component, _setup=setup_of(component).replace(**changes))
+
+
+def overrides(component: Component, name: str) -> bool:
+    """Whether the component's class replaces the default of a hook."""
+    return getattr(type(component), name) not in _DEFAULTS
+
+
+def promises(component: Component, name: str) -> bool:
+    """Whether `name`, a promise about a formula, was made for the formula that will run.
+
+    A subclass that brings another formula does not inherit such a promise.
+    """
+    for cls in type(component).__mro__:
+        if name in vars(cls):
+            return bool(vars(cls)[name]) and vars(cls)[name] not in _DEFAULTS
+        if not _FORMULAS.isdisjoint(vars(cls)):
+            return False
+    return False
+
+
+def _check_names(cls: type) -> None:
+    """A member that merely shares a hook's name would be called as that hook."""
+    for name, annotation in inspect.get_annotations(cls).items():
+        if (name in _HOOKS or name in _DECLARATIONS) and "ClassVar" not in str(annotation):
+            raise TypeError(
+                f"{cls.__name__} has a field called {name}, but eqopt uses that name. Rename the "
+                "field, or drop its annotation if it is a declaration of the class."
+            )
+    for name, member in vars(cls).items():
+        is_hook = name in _HOOKS and name != "init_leaf"
+        if is_hook and not _takes_the_arguments_of(member, _HOOKS[name]):
+            arguments = ", ".join(inspect.signature(_HOOKS[name]).parameters)
+            raise TypeError(
+                f"{cls.__name__}.{name} has the name of a hook, which eqopt calls as "
+                f"{name}({arguments}). Give it those arguments, or another name."
+            )
+
+
+def _takes_the_arguments_of(member: Any, default: Callable[..., Any]) -> bool:
+    arguments = list(inspect.signature(default).parameters)
+    if isinstance(member, staticmethod | classmethod):
+        arguments = arguments[1:] if isinstance(member, staticmethod) else arguments
+        member = member.__func__
+    try:
+        inspect.signature(member).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _earlier_if_it_fits(own: Array, earlier: Array) -> Array:
+    return own_copy(earlier).astype(own.dtype) if own.shape == earlier.shape else own

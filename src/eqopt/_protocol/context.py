@@ -1,0 +1,179 @@
+"""The interface of the `ctx` that hooks receive. `_engine.step.context` implements it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from jaxtyping import Array, PyTree
+
+from .._math import Flag, Named, Scalar
+from .._math.bounds import Bounds
+from .._model.parameter import Parameter
+from .leaf import Leaf
+
+Optimizer = TypeVar("Optimizer")
+"""Any rule, wrapper or transform."""
+
+Formula: TypeAlias = Callable[..., tuple[Array, Any]]
+"""An unbound method for one parameter: `(self, *inputs, state, leaf) -> (array, state)`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context(abc.ABC):
+    """The `ctx` that hooks receive. Only the engine makes one.
+
+    Its dicts go by parameter name, and hold arrays of at least float32.
+
+    Attributes:
+        weight: What `step` was given as `weight=`, or `None`.
+        rates: The factors that wrappers put on the learning rates of single parameters.
+        bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for
+            the parameters that have any.
+        shards: The named axes over which `Distributed` says that the parameters are split.
+    """
+
+    weight: Scalar | None = None
+    rates: Named = dataclasses.field(default_factory=dict)
+    bounds: Bounds = dataclasses.field(default_factory=dict)
+    shards: tuple[Hashable, ...] = ()
+
+    @abc.abstractmethod
+    def run(
+        self,
+        inner: Optimizer,
+        grads: Named,
+        params: Named,
+        when: Flag = True,
+        *,
+        value: Scalar | None = None,
+        weight: Scalar | None = None,
+        rates: Scalar | Named | None = None,
+        bounds: Bounds | None = None,
+        shards: tuple[Hashable, ...] | None = None,
+    ) -> tuple[Named, Optimizer, Flag]:
+        """Run an inner optimizer. Returns its new parameters, itself, and whether it updated.
+
+        A transform gives gradients in place of parameters. An optimizer that has only some of
+        the parameters takes and returns those.
+
+        Args:
+            inner: The optimizer or transform.
+            grads: Its gradients.
+            params: Its parameters.
+            when: If false, nothing runs and nothing changes.
+            value: The loss that `grads` belong to, if it is not this optimizer's.
+            weight: Likewise their weight.
+            rates: A factor on every learning rate within, or a dict of arrays by name, each
+                with its parameter's rank.
+            bounds: What optimizers within see as `ctx.bounds`.
+            shards: What they see as `ctx.shards`.
+        """
+
+    @abc.abstractmethod
+    def map(
+        self, part: Optimizer, formula: Formula, *inputs: Any, when: Flag = True
+    ) -> tuple[Named, Optimizer]:
+        """Call `formula(part, *inputs, state, leaf) -> (array, state)` for each parameter.
+
+        Args:
+            part: The optimizer whose slots and hyperparameters the formula gets.
+            formula: An unbound method. Its array is shaped like its first input.
+            *inputs: Dicts by name, or scalars that are common to all parameters.
+            when: If false, the first input and `part` come back as they are.
+        """
+
+    @abc.abstractmethod
+    def slot(self, part: Any, slot: str) -> Named:
+        """One of an optimizer's slots, unpacked and decompressed, for the parameters with it."""
+
+    @abc.abstractmethod
+    def with_slots(self, part: Optimizer, **slots: Named) -> Optimizer:
+        """A copy of the optimizer that holds new values in these slots."""
+
+    @abc.abstractmethod
+    def leaf(self, part: Any, name: str) -> Leaf:
+        """What the optimizer's formulas are told about one parameter."""
+
+    @abc.abstractmethod
+    def norm(self, named: Named) -> Scalar:
+        """The joint norm of arrays by name, across `shards` too."""
+
+    @abc.abstractmethod
+    def all_finite(self, arrays: Iterable[Array]) -> Flag:
+        """Whether there is no inf or NaN, on any of the `shards`."""
+
+    @property
+    @abc.abstractmethod
+    def parameters(self) -> Mapping[str, Parameter]:
+        """All the model's parameters, each with `shape`, `dtype`, `role`, `axes` and `frozen`."""
+
+    @abc.abstractmethod
+    def scheduled(self, inner: Optimizer) -> Optimizer:
+        """An inner optimizer, with the hyperparameters that it would run with now."""
+
+    @property
+    @abc.abstractmethod
+    def value(self) -> Scalar:
+        """The loss that the gradients belong to. It needs `needs = ("value",)`."""
+
+    @abc.abstractmethod
+    def loss(self, params: Named) -> Scalar:
+        """The loss at other parameters. It needs `needs = ("loss",)`."""
+
+    @abc.abstractmethod
+    def value_and_grad(
+        self, params: Named | None = None, *, known: tuple[Scalar, Named] | None = None
+    ) -> tuple[Scalar, Named]:
+        """The loss and its gradient at `params`, or else where this step began.
+
+        Args:
+            params: Where to evaluate them.
+            known: The pair, if a search has found it behind `stop_gradient`. It gets its
+                derivatives back, and the loss runs only if somebody asks for those.
+        """
+
+    @abc.abstractmethod
+    def hvp(self, vector: Named) -> Named:
+        """The Hessian of the loss in this optimizer's parameters, times `vector`.
+
+        It needs `needs = ("hvp",)`.
+        """
+
+    @abc.abstractmethod
+    def residuals(self, params: Named) -> PyTree:
+        """The residuals of a `LeastSquares` loss. It needs `needs = ("residuals",)`."""
+
+    @property
+    @abc.abstractmethod
+    def loss_scale(self) -> Scalar | None:
+        """What to multiply the loss by before differentiating it oneself, under `LossScale`."""
+
+    @abc.abstractmethod
+    def rounded(
+        self, params: Named, how: Literal["nearest", "stochastic", "kept"] = "nearest"
+    ) -> Named:
+        """`params` with only the bits that half-precision weights can hold.
+
+        `"kept"` leaves the bits that compensated rounding would keep beside them.
+        """
+
+    @abc.abstractmethod
+    def constrain(self, inner: Any, params: Named) -> Named:
+        """`params` within the constraints of `inner` and of the optimizers in it."""
+
+    @abc.abstractmethod
+    def evaluate(self, inner: Any, params: Named) -> Named:
+        """The weights that `inner` would have one evaluate with."""
+
+    @abc.abstractmethod
+    def as_model(self, named: Mapping[str, Any]) -> PyTree:
+        """`named` in the shape of the model, with `None` elsewhere, for a user's function."""
+
+    @abc.abstractmethod
+    def as_named(self, tree: PyTree) -> Named:
+        """Undo `as_model`."""
+
+    @abc.abstractmethod
+    def init(self, inner: Optimizer, names: Collection[str]) -> Optimizer:
+        """In a `start` hook: an inner optimizer, initialised for some of the parameters only."""

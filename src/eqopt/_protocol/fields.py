@@ -1,0 +1,136 @@
+"""The kinds of field besides hyperparameters, and how the engine lists a module's fields."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import equinox as eqx
+import numpy as np
+
+from .._math import Tree
+from .._model.selectors import as_selector
+
+
+def tracked(start: Any, *, key: str | None = None, init: Literal[False] = False) -> Any:
+    """Declare a field of state that belongs to no parameter. It is saved and carried.
+
+    A public field is a scalar, which `metrics()` shows under its name. One with a leading
+    underscore may be any tree of arrays, and is no metric.
+
+    Args:
+        start: What `init` sets it to. `None` leaves that to the `start` hook.
+        key: Its name in checkpoints, by default the field's without the underscore.
+        init: Tells type checkers that constructors do not take it.
+    """
+    blank = None  # Equinox warns about floats in fields that a constructor does not take
+    if isinstance(start, int):
+        dtype = bool if isinstance(start, bool) else np.int32
+        start = blank = np.array(start, dtype)
+    metadata = {"start": start, "key": key}
+    return eqx.field(init=init, repr=False, default_factory=lambda: blank, metadata=metadata)
+
+
+def option(default: Any, *, at_least: int | None = None) -> Any:
+    """Declare a static field: one that decides shapes, slots or branches.
+
+    Its value is checked against its annotation, and against `at_least` if it is a size.
+    """
+    return eqx.field(
+        static=True, default=default, converter=comparable, metadata={"at_least": at_least}
+    )
+
+
+def selector(*, labelled: bool = False) -> Any:
+    """Declare a field that holds a selector, or `None`. `init` turns it into a set of names.
+
+    A formula asks `leaf.selected("field")`; `no_decay` also decides `leaf.decays`.
+
+    Args:
+        labelled: It holds `(label, selector)` pairs instead. Errors name the label.
+    """
+
+    def as_labelled(pairs: Any) -> tuple:
+        return tuple((label, as_selector(x)) for label, x in pairs or ())
+
+    metadata = {"selector": True, "labelled": labelled}
+    converter = as_labelled if labelled else as_selector
+    return eqx.field(static=True, default=None, converter=converter, metadata=metadata)
+
+
+def arguments(module: Any) -> tuple[dataclasses.Field, ...]:
+    """The fields that a module's constructor sets."""
+    return _arguments(type(module))
+
+
+def is_static(field: dataclasses.Field) -> bool:
+    return field.metadata.get("static", False)
+
+
+def is_selector(field: dataclasses.Field) -> bool:
+    return "selector" in field.metadata
+
+
+def is_labelled(field: dataclasses.Field) -> bool:
+    """Whether it is a selector field that holds `(label, selector)` pairs."""
+    return field.metadata.get("labelled", False)
+
+
+def tracked_keys(module: Any) -> dict[str, str]:
+    """A module's tracked fields, with their names in checkpoints."""
+    fields = _tracked_fields(type(module))
+    return {field.name: field.metadata["key"] or field.name.lstrip("_") for field in fields}
+
+
+def tracked_starts(module: Any) -> dict[str, Any]:
+    """A module's tracked fields, with the values that `init` gives them."""
+    return {field.name: field.metadata["start"] for field in _tracked_fields(type(module))}
+
+
+def label_of(module: object, field: str) -> str:
+    """A field's name for messages, such as "Adam's b1"."""
+    return f"{type(module).__name__}'s {field}"
+
+
+def altered(module: Tree, /, **changes: object) -> Tree:
+    """A copy with some fields changed. Unlike a constructor, it converts and checks nothing."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **changes)
+    return copy
+
+
+def comparable(value: Any) -> Any:
+    """A static value in a form that is equal wherever it means the same, as jit needs."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is functools.partial:
+        partial = _ComparablePartial(value.func, *value.args, **value.keywords)
+        try:
+            hash(partial)
+        except TypeError:
+            return value
+        return partial
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _arguments(cls: type) -> tuple[dataclasses.Field, ...]:
+    return tuple(field for field in dataclasses.fields(cls) if field.init)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tracked_fields(cls: type) -> tuple[dataclasses.Field, ...]:
+    return tuple(field for field in dataclasses.fields(cls) if "start" in field.metadata)
+
+
+class _ComparablePartial(functools.partial):
+    """A partial that equals any other with the same function and arguments."""
+
+    def _key(self) -> tuple:
+        values = (*enumerate(self.args), *sorted(self.keywords.items()))
+        return self.func, *((key, type(x), comparable(x)) for key, x in values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ComparablePartial) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())

@@ -1,0 +1,162 @@
+"""Modules that have hyperparameters: how they are checked, and evaluated at a step."""
+
+import abc
+import dataclasses
+import enum
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import equinox as eqx
+import jax
+import numpy as np
+from beartype.door import is_bearable
+from jaxtyping import ArrayLike
+
+from .._math import Count, Scalar, Tree, cast, is_array, is_numeric, is_traced, show
+from .fields import altered, arguments, comparable, is_selector, is_static, label_of, tracked
+from .hyper import Domain, FunctionSchedule, domains, required_hyper
+
+if TYPE_CHECKING:
+    # Only a metaclass can tell a type checker which fields a constructor takes and needs.
+    @dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, tracked, required_hyper))
+    class Meta(abc.ABCMeta): ...
+
+else:
+    Meta = type(eqx.Module)
+
+
+class Kind(enum.Enum):
+    """The kinds of eqopt object. The first three are components."""
+
+    RULE = enum.auto()
+    WRAPPER = enum.auto()
+    TRANSFORM = enum.auto()
+    SETTING = enum.auto()
+
+
+class AbstractSetting(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTypeIssues]
+    """A schedule or a projection: it has hyperparameters and options, but no state."""
+
+    _eqopt_kind: ClassVar[Kind] = Kind.SETTING
+
+    def __check_init__(self) -> None:
+        check_arguments(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(shown_arguments(self))})"
+
+    def _check_together(self) -> None:
+        """Check what no single field can, on construction and in `replace`."""
+
+    def _canonical(self) -> Self:
+        """Make any last changes before `init` casts NumPy's float64 to whatever JAX works in."""
+        return self
+
+
+class AbstractSchedule(AbstractSetting):
+    """A hyperparameter as a function of the number of updates so far.
+
+    Subclass it, with `hyper` fields, for a schedule whose values can be traced.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, step: ArrayLike) -> Scalar:
+        """The value for the update with index `step`, counted from 0."""
+
+    def _levels(self) -> tuple[Any, ...]:
+        """Values that it is known to take, for checking against a range."""
+        return ()
+
+
+def kind_of(x: object) -> Kind | None:
+    """What kind of eqopt object this is, or `None` for anything else."""
+    if isinstance(x, FunctionSchedule):
+        return Kind.SETTING
+    return getattr(type(x), "_eqopt_kind", None)
+
+
+def held_modules(module: Any) -> dict[str, Any]:
+    """What a module holds as settings: a projection, or a rule whose formula it calls itself.
+
+    The optimizers that a wrapper holds are not among these, since they have state of their own.
+    """
+    kinds = {Kind.SETTING}
+    if kind_of(module) is not Kind.WRAPPER:
+        kinds |= {Kind.RULE, Kind.TRANSFORM}
+    hyperparameters, found = domains(module), {}
+    for field in arguments(module):
+        value = getattr(module, field.name)
+        if field.name not in hyperparameters and kind_of(value) in kinds:
+            found[field.name] = value
+    return found
+
+
+def scheduled(module: Tree, step: Count, dtype: np.dtype | None = None) -> Tree:
+    """A copy with every schedule evaluated, and with its real hyperparameters in `dtype`."""
+    values = {name: scheduled(x, step, dtype) for name, x in held_modules(module).items()}
+    for name, domain in domains(module).items():
+        value = domain.evaluate(label_of(module, name), getattr(module, name), step)
+        if value is not None and dtype is not None and not domain.integer:
+            value = cast(value, dtype)
+        values[name] = value
+    return altered(module, **values)
+
+
+def check_arguments(module: Any) -> None:
+    """Check each hyperparameter against its range, and each option against its annotation."""
+    hyperparameters = domains(module)
+    for field in arguments(module):
+        label, value = label_of(module, field.name), getattr(module, field.name)
+        if is_static(field):
+            value = vars(module)[field.name] = comparable(value)
+        least = field.metadata.get("at_least")
+        if field.name in hyperparameters:
+            hyperparameters[field.name].check(label, value)
+        elif least is not None and isinstance(value, int):
+            Domain(at_least=least, integer=True).check(label, value)
+        elif is_selector(field) or isinstance(field.type, str):
+            continue  # a postponed annotation cannot be resolved from here
+        elif not is_bearable(value, field.type):  # pyright: ignore[reportArgumentType]
+            wanted = field.type.__name__ if isinstance(field.type, type) else field.type
+            found = repr(value) if is_array(value) else show(value)
+            raise TypeError(f"{label} must be {wanted}, not {found}.")
+    check_together(module)
+
+
+def check_declarations(module: Any) -> None:
+    """An optimizer passes through jit, so each field is either static or made of arrays."""
+    for field in arguments(module):
+        value, label = getattr(module, field.name), label_of(module, field.name)
+        if not is_static(field) and not all(map(is_numeric, jax.tree.leaves(value))):
+            raise TypeError(
+                f"{label} holds something that is not an array. "
+                "Declare it with eqx.field(static=True), or drop its annotation if it belongs to "
+                "the class."
+            )
+        if not field.metadata and isinstance(value, int | float):
+            raise TypeError(
+                f"Declare {label} with eqopt.hyper() if it is a "
+                "hyperparameter, or with eqx.field(static=True) if it is an option."
+            )
+
+
+def check_together(module: Any) -> None:
+    """Check the hyperparameters whose range depends on another."""
+    for field in arguments(module):
+        ceiling = field.metadata.get("ceiling")
+        if ceiling is None:
+            continue
+        low, high = getattr(module, field.name), getattr(module, ceiling)
+        are_known = is_array(low) and is_array(high) and not is_traced((low, high))
+        if are_known and np.any(np.greater(low, high)):
+            raise ValueError(
+                f"{label_of(module, field.name)}, {show(low)}, is above its {ceiling}, "
+                f"{show(high)}."
+            )
+    if isinstance(module, AbstractSetting):
+        module._check_together()
+
+
+def shown_arguments(module: Any) -> list[str]:
+    """`name=value` for each public argument of the constructor."""
+    names = [field.name for field in arguments(module) if not field.name.startswith("_")]
+    return [f"{name}={show(getattr(module, name))}" for name in names]

@@ -1,0 +1,87 @@
+"""The one record of what `init` worked out for an optimizer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+from jaxtyping import Array, UInt32
+
+from .._devices.placement import Placement
+from .._math import Count, Named, Tree
+from .._model.layout import Layout
+from .._model.parameter import Parameter
+from .._state.plan import Plan, Spec
+from .._state.storage import Storage
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """Everything that the engine keeps for one component. `setup_of(component)` gives it.
+
+    The first five attributes are static, and the others are arrays. The slots themselves are in
+    the component's `state`.
+
+    Attributes:
+        layout: The model's parameters, and which of them this component trains.
+        plan: The slots of each parameter, and the buffers that hold them.
+        storage: The user's choices of how state is held.
+        stream: Tells this component's random numbers from those of the others in its stack.
+        placement: In the outermost component only: how the parameters were last seen to be
+            sharded, where a trace cannot tell.
+        joined: For each cohort of `plan.cohorts`, the count at which it joined the run. After
+            `Carry(rows=)` that is an array with an entry for each row.
+        remainders: In the outermost component only: for each half-precision weight, the 16 bits
+            that rounding left out.
+        template_values: In a state of `to_optax` only: the hyperparameters of the
+            transformation that last updated it.
+        fingerprint: In the outermost component only: a hash of each hyperparameter as it was
+            constructed. See `_engine.init.fingerprint`.
+    """
+
+    layout: Layout = dataclasses.field(metadata=_STATIC)
+    plan: Plan = dataclasses.field(metadata=_STATIC)
+    storage: Storage = dataclasses.field(metadata=_STATIC)
+    stream: str = dataclasses.field(metadata=_STATIC)
+    placement: Placement | None = dataclasses.field(default=None, metadata=_STATIC)
+    joined: tuple[Count, ...] = ()
+    remainders: Named = dataclasses.field(default_factory=dict)
+    template_values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fingerprint: UInt32[Array, " settings"] | None = None
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """All the model's parameters, by name."""
+        return self.layout.parameters
+
+    @property
+    def trainable(self) -> dict[str, Parameter]:
+        """The parameters that this component updates."""
+        return self.layout.trainable
+
+    @property
+    def specs(self) -> dict[str, dict[str, Spec]]:
+        """For each trainable parameter, its slots."""
+        return self.plan.specs
+
+    def pick(self, named: Mapping[str, Tree]) -> dict[str, Tree]:
+        """The entries of the parameters that this component updates, in the model's order."""
+        return self.layout.pick(named)
+
+    def joined_at(self, name: str) -> Count | None:
+        """The count at which a parameter joined, or `None` if it was there from the start."""
+        cohort = self.plan.cohorts.get(name)
+        return None if cohort is None else self.joined[cohort]
+
+    def ages(self, count: Count) -> dict[str, Count]:
+        """How many of `count` updates each trainable parameter has had."""
+        by_cohort: dict[int | None, Count] = {None: count}
+        for cohort, joined in enumerate(self.joined):
+            by_cohort[cohort] = count - joined
+        return {name: by_cohort[self.plan.cohorts.get(name)] for name in self.trainable}
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)

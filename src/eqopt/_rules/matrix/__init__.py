@@ -1,0 +1,1 @@
+"""Rules that treat each weight as a linear map."""

@@ -1,0 +1,98 @@
+"""Steps to the edge of a norm ball that suits each layer."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Literal
+
+import jax.numpy as jnp
+
+from ..._base import AbstractMatrixRule, Axes, Hyper, Leaf, hyper, option
+from ..._math import Tensor, average, divide, norm, sign, with_decay
+from ..._math.linalg import Matrices
+from .muon import MuonState, newton_schulz
+
+
+class Scion(AbstractMatrixRule[MuonState]):
+    r"""Momentum, replaced by the point $U$ of a unit norm ball that lines up best with it.
+
+    $$M \leftarrow \beta M + (1 - \beta) G, \qquad
+    W \leftarrow W - \eta \left( \rho \, U(M) + \lambda W \right)$$
+
+    `weight_decay=1` is the paper's constrained method, whose weights stay within the radius
+    $\rho$, `scale`, if they start there. `init` leaves the weights as they are; the authors
+    and heavyball draw them afresh on that sphere.
+
+    | `norm` | $U$ for an `(out, in)` matrix | The paper uses it for |
+    |---|---|---|
+    | `"spectral"` | `Muon`'s orthogonalisation, times $\sqrt{out / in}$ | hidden layers |
+    | `"sign"` | the signs, over $in$ | the output layer |
+    | `"column"` | columns of norm $\sqrt{out}$ | embeddings |
+    | `"row"` | rows of norm $1 / \sqrt{in}$ | the output layer |
+
+    Biases, norm gains and vectors always get a root mean square of 1. An `Embedding` has a
+    column for each token. A matrix with several input axes counts as a convolution, whose
+    spectral factor is $\sqrt{out / in}$ in channels, over the size of its kernel. Under a
+    mesh the devices share out the matrices, in a group that has no vector or convolution.
+
+    Pethick et al., [Training deep learning models with norm-constrained
+    LMOs](https://arxiv.org/abs/2502.07529), 2025.
+
+    Attributes:
+        beta: One minus the paper's $\alpha$, which pytorch-optimizer calls `momentum`.
+        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        ns_steps: As for `Muon`.
+        outputs_last: As for `Muon`.
+
+    Example:
+        ```python
+        opt = eqopt.Groups(
+            head=("layers.1.weight", eqopt.Scion(2e-4, scale=3000, norm="sign", weight_decay=1)),
+            rest=eqopt.Scion(2e-4, scale=50, weight_decay=1),
+        ).init(model)
+        model, opt = opt.step(grads, model)
+        ```
+    """
+
+    learning_rate: Hyper = hyper(1e-3, at_least=0)
+    _: KW_ONLY
+    beta: Hyper = hyper(0.9, at_least=0, below=1)
+    scale: Hyper = hyper(1.0, at_least=0)
+    norm: Literal["spectral", "sign", "column", "row"] = option("spectral")
+    ns_steps: int = option(5, at_least=1)
+
+    exact_slots = ("mu",)
+    takes_vectors = True
+    slot_family = "moments"
+
+    def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes | None:
+        axes = self.axes_of(leaf)
+        # As a bare matrix, a vector or a convolution would get another norm.
+        return axes if len(axes.inputs) == 1 else None
+
+    def can_carry_rows(self, leaf: Leaf) -> bool:
+        return True
+
+    def init_matrices(self, param: Tensor, leaf: Leaf) -> MuonState:
+        return {"mu": jnp.zeros_like(param)}
+
+    def step_matrices(
+        self, grad: Tensor, param: Tensor, state: MuonState, leaf: Leaf
+    ) -> tuple[Tensor, MuonState]:
+        mu = average(state["mu"], grad, self.beta)
+        unit = leaf.axes.from_matrices(self._on_the_ball(leaf.axes.to_matrices(mu), leaf.axes))
+        direction = with_decay(self.scale * unit, param, self.weight_decay, leaf.decays)
+        return param - self.learning_rate * direction, {"mu": mu}
+
+    def _on_the_ball(self, x: Matrices, axes: Axes) -> Matrices:
+        _, rows, cols = x.shape
+        if self.norm == "column" or not axes.inputs:
+            return math.sqrt(rows) * divide(x, norm(x, (1,)))
+        if self.norm == "row":
+            return divide(x, norm(x, (2,))) / math.sqrt(cols)
+        if self.norm == "sign":
+            return sign(x) / cols
+        # Equinox puts the channels first among the inputs, and Flax, with outputs_last, last.
+        positions = axes.inputs[1:] if axes.outputs < axes.inputs else axes.inputs[:-1]
+        kernel = math.prod(axes.shape[axis] for axis in positions)
+        x = newton_schulz(x, "standard", self.ns_steps, 0.0)
+        return math.sqrt(rows / cols / kernel) * x

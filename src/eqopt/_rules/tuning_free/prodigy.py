@@ -1,0 +1,156 @@
+"""Prodigy, which estimates one learning rate from all of its parameters."""
+
+import functools
+from dataclasses import KW_ONLY
+from typing import Self, TypedDict
+
+import jax.numpy as jnp
+
+from ..._base import (
+    AbstractTreeRule,
+    Context,
+    Hyper,
+    Leaf,
+    OptionalHyper,
+    Selector,
+    hyper,
+    option,
+    selector,
+    tracked,
+)
+from ..._math import (
+    Magnitudes,
+    Named,
+    Scalar,
+    Tensor,
+    abs2,
+    average,
+    debias,
+    divide,
+    real_product,
+    safe_sqrt,
+    squarable,
+    times,
+    total,
+    widest_real_dtype,
+    with_decay,
+)
+
+
+class ProdigyState(TypedDict):
+    exp_avg: Tensor
+    exp_avg_sq: Magnitudes
+    grad_sum: Tensor
+    params0: Tensor
+    numerator: Scalar  # its term of r, which must leave with its part of s if it is frozen
+
+
+class Prodigy(AbstractTreeRule[ProdigyState]):
+    r"""AdamW that finds its own rate $d$, a lower bound on the distance to a solution.
+
+    Adam's moments $m$ and $v$ are taken of $d g$, and
+    $\gamma = \eta d \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$.
+
+    $$r \leftarrow \beta_3 r + \gamma d \langle g, \theta_0 - \theta \rangle, \qquad
+    s \leftarrow \beta_3 s + \gamma d g, \qquad
+    d \leftarrow \max\left(d, c \frac{r}{\|s\|_1}\right)$$
+
+    $$\theta \leftarrow \theta - \gamma \left(
+    \frac{m}{\sqrt v + d \epsilon} + \lambda \theta \right)$$
+
+    Leave `learning_rate` at 1, or give it a schedule that peaks there. `metrics()`
+    reports $d$ as `estim_lr`. Bias correction is always on, as in optax; the authors'
+    package calls that `use_bias_correction=True`. While its steps are too small to change
+    any weight, $d$ doubles.
+
+    Mishchenko and Defazio, [Prodigy: an expeditiously adaptive parameter-free
+    learner](https://arxiv.org/abs/2306.06101), 2024.
+
+    Attributes:
+        b3: `None` means $\sqrt{\beta_2}$.
+        estim_lr0: Where $d$ starts.
+        estim_lr_coef: $c$, the way to ask for a larger or smaller rate.
+        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        safeguard_warmup: Put $d$ for $\gamma$ in $s$, so that a warmup does not inflate
+            the estimate.
+
+    Example:
+        ```python
+        opt = eqopt.Prodigy().init(model)
+        model, opt = opt.step(grads, model)
+        rate = opt.metrics()["estim_lr"]
+        ```
+    """
+
+    learning_rate: Hyper = hyper(1.0, at_least=0)
+    _: KW_ONLY
+    b1: Hyper = hyper(0.9, at_least=0, below=1)
+    b2: Hyper = hyper(0.999, at_least=0, below=1)
+    b3: OptionalHyper = hyper(None, at_least=0, below=1)
+    eps: Hyper = hyper(1e-8, above=0)
+    estim_lr0: Hyper = hyper(1e-6, above=0, initial=True)
+    estim_lr_coef: Hyper = hyper(1.0, above=0)
+    weight_decay: Hyper = hyper(0.0, at_least=0)
+    no_decay: Selector = selector()
+    safeguard_warmup: bool = option(False)
+
+    estim_lr: Scalar = tracked(None)
+
+    exact_slots = ("params0",)
+    traits = ("solves",)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> ProdigyState:
+        zero = jnp.zeros_like(param)
+        moments = {"exp_avg": zero, "exp_avg_sq": zero.real}
+        return {**moments, "grad_sum": zero, "params0": param, "numerator": jnp.zeros_like(self.b1)}  # pyright: ignore[reportReturnType]
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self.evolve(
+            estim_lr=self.estim_lr0.astype(widest_real_dtype(x.dtype for x in params.values()))
+        )
+
+    def can_carry_rows(self, leaf: Leaf) -> bool:
+        return False  # the numerator is a sum over all rows
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
+        d = self.estim_lr
+        grads = {name: times(d, squarable(grad)) for name, grad in grads.items()}
+        rule = self.evolve(learning_rate=self.learning_rate * d)
+
+        sums, rule = ctx.map(rule, Prodigy._measure, grads, params)
+        numerator = total(ctx.slot(rule, "numerator").values())
+        length = total(jnp.abs(s).sum() for s in sums.values())
+        d = jnp.maximum(d, self.estim_lr_coef * divide(numerator, length))
+
+        # While steps are too small to change any weight, r stays 0 and could never raise d.
+        ceiling = 1e-3 * functools.reduce(
+            jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0
+        )
+        is_stuck = (self.count > 1) & (numerator == 0) & (length > 0) & (d < ceiling)
+        d = jnp.where(is_stuck & (self.learning_rate > 0), 2 * d, d)
+
+        params, rule = ctx.map(rule.evolve(eps=self.eps * d), Prodigy._step, grads, params)
+        return params, rule.evolve(estim_lr=d)
+
+    def _step(
+        self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
+    ) -> tuple[Tensor, ProdigyState]:
+        """Adam's part. `apply` has multiplied the gradient, the rate and `eps` by d."""
+        m = average(state["exp_avg"], grad, self.b1)
+        v = average(state["exp_avg_sq"], abs2(grad), self.b2)
+        direction = with_decay(m / (safe_sqrt(v) + self.eps), param, self.weight_decay, leaf.decays)
+        return param - self._rate(leaf) * direction, {**state, "exp_avg": m, "exp_avg_sq": v}
+
+    def _measure(
+        self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
+    ) -> tuple[Tensor, ProdigyState]:
+        """The new s, and a state with the new r and s. Both are over `estim_lr0`, for range."""
+        b3 = safe_sqrt(self.b2) if self.b3 is None else self.b3
+        rate, grad = self._rate(leaf), grad / self.estim_lr0
+        r = b3 * state["numerator"] + rate * jnp.sum(real_product(grad, state["params0"] - param))
+        s = b3 * state["grad_sum"] + times(self.estim_lr if self.safeguard_warmup else rate, grad)
+        return s, {**state, "numerator": r, "grad_sum": s}
+
+    def _rate(self, leaf: Leaf) -> Scalar:
+        correction = debias(self.b1, leaf.count) / jnp.sqrt(debias(self.b2, leaf.count))
+        return self.learning_rate * correction

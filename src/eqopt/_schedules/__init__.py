@@ -1,1 +1,0 @@
-"""What the classes in `eqopt.schedules` are built from."""

@@ -1,1 +1,0 @@
-"""Line searches, and what the optimizers that use them have in common."""

@@ -1,1 +1,0 @@
-"""Drivers that run an optimizer on a loss."""

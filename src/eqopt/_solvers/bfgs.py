@@ -1,0 +1,153 @@
+"""Dense BFGS, and its self-scaled Broyden variant."""
+
+from collections.abc import Set
+from dataclasses import KW_ONLY
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from .._base import Context, Leaf, option, tracked
+from .._math import Named, Scalar, Tensor, all_finite, bounds, differ, global_norm
+from .._math.vector import LARGEST_MATRIX, Matrix, Vector, as_tree, as_vector
+from .searches import line
+from .solver import StoredGradient
+from .wolfe_solver import AbstractWolfeSolver, LineStep
+
+
+class BFGS(AbstractWolfeSolver[StoredGradient]):
+    r"""BFGS with a full matrix, for smooth, full-batch losses of up to 10,000 real numbers.
+
+    From each change $s$ of the parameters and $y$ of the gradient it updates its estimate of
+    the inverse Hessian, which starts as $\frac{s^\top y}{y^\top y} I$:
+
+    $$H \leftarrow \frac{1}{\tau} \left(H - \frac{H y y^\top H}{y^\top H y}
+    + \phi \, (y^\top H y) \, v v^\top\right) + \frac{s s^\top}{s^\top y},
+    \qquad v = \frac{s}{s^\top y} - \frac{H y}{y^\top H y}$$
+
+    Plain BFGS has $\tau = \phi = 1$. The search along $-\eta H g$, the metrics and the bounds
+    are those of `LBFGS`. A search that finds nothing starts $H$ afresh.
+
+    Nocedal and Wright, *Numerical Optimization*, chapter 6. Urbán, Stefanou and Pons,
+    [Unveiling the optimization process of Physics Informed Neural
+    Networks](https://arxiv.org/abs/2405.04230), 2024, for the self-scaled Broyden update.
+
+    Attributes:
+        learning_rate: $\eta$, which only sets the first trial of each search.
+        scaling: `"broyden"` chooses $\tau$ and $\phi$ anew at each step, by Al-Baali's rule.
+            That pays on ill-conditioned losses, such as those of physics-informed networks.
+        max_steps: The most trials in one search, after which it takes the lowest.
+        slope_rtol: The part of the foreseen decrease that must come true.
+        curv_rtol: The part of the slope that may remain. A smaller one is more exact.
+
+    Example:
+        ```python
+        opt = eqopt.BFGS(scaling="broyden").init(model)
+        model, opt, loss = opt.descend(loss_fn, model, batch)
+        ```
+    """
+
+    _: KW_ONLY
+    scaling: Literal["broyden"] | None = option(None)
+
+    _inverse_hessian: Matrix = tracked(None)
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> StoredGradient:
+        return {"grad": jnp.zeros_like(param)}
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        x = jax.eval_shape(as_vector, params)
+        if x.size**2 > LARGEST_MATRIX:
+            raise ValueError(
+                f"BFGS keeps a full matrix, so it trains at most {LARGEST_MATRIX**0.5:,.0f} "
+                f"numbers, not {x.size:,}. Use LBFGS."
+            )
+        return super().start(params, ctx).evolve(_inverse_hessian=jnp.eye(x.size, dtype=x.dtype))
+
+    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+        rule = super().carry_from(old, fresh, changed)
+        if fresh or changed or old._inverse_hessian.shape != self._inverse_hessian.shape:
+            return rule.restarted().evolve(_inverse_hessian=self._inverse_hessian)
+        return rule
+
+    def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
+        g = as_vector(grads)
+        steepest = g / jnp.maximum(global_norm([g]), 1)
+        quasi_newton = self._estimate(_free_entries(params, ctx)) @ g
+        return as_tree(-jnp.where(self.history_length == 0, steepest, quasi_newton), params)
+
+    def learn(self, step: LineStep, ctx: Context) -> Self:
+        free, is_fresh = _free_entries(step.params, ctx), self.history_length == 0
+        s, y = as_vector(step.s), as_vector(step.y)
+        if free is not None:
+            y = jnp.where(free, y, 0)
+        # Where the pair is unusable, ones keep the arithmetic and its derivative finite.
+        s, y = jnp.where(step.has_curvature, s, 1), jnp.where(step.has_curvature, y, 1)
+
+        y_norm = global_norm([y])
+        first_estimate = s @ y / y_norm / y_norm * jnp.eye(s.size, dtype=s.dtype)
+        h = jnp.where(is_fresh, first_estimate, self._estimate(free))
+        tau = phi = jnp.ones((), s.dtype)
+        if self.scaling == "broyden" and s.size > 1:
+            # Along an unbent line, s = -length * H g, which gives s H^-1 s without an inverse.
+            is_known = step.has_curvature & ~is_fresh & _is_unbent(step, ctx)
+            s_g = s @ as_vector(step.grads)
+            b = jnp.where(is_known, -step.length.astype(s.dtype) * s_g / (s @ y), 1)
+            tau, phi = jnp.where(is_known, _self_scaled(b, y @ (h @ y) / (s @ y), s.size), 1)
+
+        updated = _updated(h, s, y, tau, phi)
+        is_usable = step.has_curvature & all_finite([updated])
+        return self.evolve(_inverse_hessian=jnp.where(is_usable, updated, self._inverse_hessian))
+
+    def _estimate(self, free: Bool[Array, " n"] | None) -> Matrix:
+        """The inverse Hessian, with no coupling to the entries that a bound holds."""
+        if free is None:
+            return self._inverse_hessian
+        is_kept = jnp.outer(free, free) | jnp.eye(free.size, dtype=bool)
+        return jnp.where(is_kept, self._inverse_hessian, 0)
+
+
+def _free_entries(params: Named, ctx: Context) -> Bool[Array, " n"] | None:
+    """Where the gradient does not press against a bound, or None if there are no bounds."""
+    if not ctx.bounds:
+        return None
+    _, grads = ctx.value_and_grad()
+    lower, upper = bounds.as_vectors(ctx.bounds, params)
+    return ~bounds.blocked(-as_vector(grads), as_vector(params), lower, upper)
+
+
+def _is_unbent(step: LineStep, ctx: Context) -> Bool[Array, ""]:
+    """Whether the step followed its direction to the end, with no bound in the way."""
+    if not ctx.bounds:
+        return jnp.array(True)
+    end = line.along(step.params, step.length, step.direction)
+    tangent = bounds.where_free(step.direction, step.direction, end, ctx.bounds)
+    return ~differ(tangent, step.direction)
+
+
+@jax.jit
+def _updated(h: Matrix, s: Vector, y: Vector, tau: Scalar, phi: Scalar) -> Matrix:
+    def square(x: Vector) -> Matrix:
+        return jnp.outer(x, x)
+
+    hy = h @ y
+    sy, yhy = s @ y, y @ hy
+    v = s / sy - hy / yhy
+    unit = jnp.sqrt(yhy)
+    return (h - square(hy / unit) + phi * square(unit * v)) / tau + square(s / jnp.sqrt(sy))
+
+
+def _self_scaled(b: Scalar, h: Scalar, n: int) -> Vector:
+    """`tau` and `phi`, from `b = s H^-1 s / s y` and `h = y H y / s y`."""
+    a = jnp.maximum(b * h - 1, jnp.finfo(b.dtype).eps ** 0.5)
+    rho = jnp.minimum(1, h / (1 + a) / (1 + jnp.sqrt(a / (1 + a))))  # h (1 - sqrt(a / (1 + a)))
+    theta = jnp.maximum((rho - 1) / a, jnp.minimum(1 / rho, (1 - b) / b))
+    sigma = 1 + a * theta
+    limit, root = jnp.minimum(1, 1 / b), sigma ** (1 / (1 - n))
+    tau = jnp.where(
+        theta > 0,
+        limit * jnp.minimum(root, 1 / jnp.where(theta > 0, theta, 1)),
+        jnp.minimum(limit * root, sigma),
+    )
+    return jnp.stack([tau, (1 - theta) / sigma])

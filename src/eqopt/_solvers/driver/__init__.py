@@ -1,0 +1,1 @@
+"""Run an optimizer until it converges, and differentiate the minimum that it finds."""

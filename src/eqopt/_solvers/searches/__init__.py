@@ -1,0 +1,1 @@
+"""Line searches and trust regions: how far to go along a direction."""

@@ -1,0 +1,106 @@
+"""What every optimizer that searches the loss tells `minimize` and its user."""
+
+import abc
+from collections.abc import Set
+from typing import NamedTuple, NotRequired, Self, TypedDict
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from .._base import AbstractOptimizer, Context, tracked
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    Tensor,
+    all_finite,
+    is_traced,
+    select,
+    widest_real_dtype,
+)
+from .searches.line import Outcome
+
+
+class Evaluation(NamedTuple):
+    """What a solver's last step found out about the loss, so that nobody evaluates it again.
+
+    Attributes:
+        value: The loss where the step ended.
+        grads: The gradient by name, or an empty dict if the solver keeps none.
+        is_valid: False before the first step, and after one that ended on inf or NaN.
+        grads_are_from_start: Whether `grads` is the gradient where the step began, and not where
+            it ended.
+    """
+
+    value: Scalar
+    grads: Named
+    is_valid: Flag = True
+    grads_are_from_start: bool = False
+
+
+class AbstractSolver(AbstractOptimizer):
+    """An optimizer that tries out steps on the loss, and takes only one that lowers it.
+
+    Derive from this and from `AbstractTreeRule` or `AbstractWrapper`. `minimize` then goes by its
+    reports to tell when no more progress can be made. For a method that only has to choose a
+    direction, `AbstractWolfeSolver` does the rest.
+
+    Attributes:
+        search_failed: Whether the last step found nothing lower. Set it in `apply`.
+        search_trials: How many points the last step tried. Set it in `apply`.
+    """
+
+    search_failed: Bool[Array, ""] = tracked(False)
+    search_trials: Count = tracked(0)
+
+    @abc.abstractmethod
+    def last_evaluation(self, ctx: Context) -> Evaluation | None:
+        """What the last step found out about the loss, or `None` if it keeps nothing."""
+
+
+class StoredGradient(TypedDict):
+    grad: NotRequired[Tensor]
+
+
+class AbstractLineSearch(AbstractSolver):
+    """A solver whose step ends on a line. If it has the slot `grad`, it keeps the last trial."""
+
+    step_size: Scalar = tracked(None)
+    # `init` cannot know the dtype of the loss, so the value is held as wide as JAX allows.
+    _value: Scalar = tracked(None)
+    _value_bits: Count = tracked(0)  # its true width, or 0 while nothing is stored
+
+    needs = ("loss",)
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        dtype = widest_real_dtype(x.dtype for x in params.values())
+        return self.evolve(step_size=jnp.zeros((), dtype), _value=jnp.zeros((), float))
+
+    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+        search = super().carry_from(old, fresh, changed)
+        if fresh or changed:  # the stored value is that of another model
+            return search.evolve(_value_bits=self._value_bits)
+        return search
+
+    def last_evaluation(self, ctx: Context) -> Evaluation | None:
+        value, bits = self._value, self._value_bits
+        if not is_traced(bits) and bits:
+            value = value.astype(f"float{bits}")
+        return Evaluation(value, ctx.slot(self, "grad"), is_valid=bits > 0)
+
+    def _reporting(self, outcome: Outcome, ctx: Context) -> Self:
+        """A copy that reports how a search ended, and keeps the loss and gradient there."""
+        search = self.evolve(
+            search_failed=~outcome.found, search_trials=outcome.trials, step_size=outcome.step
+        )
+        old_grads = ctx.slot(self, "grad")
+        if not old_grads:
+            return search
+        # A stored NaN would be handed back for ever, even once the data are fixed.
+        is_usable = all_finite([outcome.value, *outcome.grads.values()])
+        search = ctx.with_slots(search, grad=select(is_usable, outcome.grads, old_grads))
+        return search.evolve(
+            _value=jnp.where(is_usable, outcome.value.astype(self._value.dtype), self._value),
+            _value_bits=jnp.where(is_usable, jnp.int32(jnp.finfo(ctx.value.dtype).bits), 0),
+        )

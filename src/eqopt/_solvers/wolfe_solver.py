@@ -1,0 +1,203 @@
+"""The base class of solvers that choose a direction, and leave the rest to a Wolfe search."""
+
+import abc
+from dataclasses import KW_ONLY
+from typing import Any, Generic, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from typing_extensions import TypeVar
+
+from .._base import AbstractTreeRule, Context, Hyper, Leaf, hyper, tracked
+from .._math import (
+    Count,
+    Flag,
+    Named,
+    Scalar,
+    Slots,
+    Tensor,
+    all_finite,
+    any_nonzero,
+    differ,
+    difference,
+    dot,
+    global_norm,
+    increment,
+    select,
+    times,
+)
+from .._math.bounds import clipped, free_gradient, where_free
+from .searches import line
+from .searches.wolfe import Conditions, wolfe_search
+from .solver import AbstractLineSearch
+
+State = TypeVar("State", default=Slots)
+
+_ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
+_PATIENCE = 100  # how many steps may go by the slope alone between two falls beyond that
+
+
+class LineStep(NamedTuple):
+    """One step of an `AbstractWolfeSolver`, for it to learn from. Each dict goes by name.
+
+    Attributes:
+        params: Where the step began.
+        grads: The gradient there, as `direction` took it.
+        direction: What `direction` returned.
+        length: The multiple of `direction` that the search took.
+        s: The change of the parameters.
+        y: The change of the gradient.
+        has_curvature: Whether `s . y` is positive and finite, as a quasi-Newton update needs.
+    """
+
+    params: Named
+    grads: Named
+    direction: Named
+    length: Scalar
+    s: Named
+    y: Named
+    has_curvature: Flag
+
+
+class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[State]):
+    r"""A solver that searches along a direction of your choice, as `LBFGS` and `BFGS` do.
+
+    Implement `direction`, and `learn` if it remembers anything. From $\alpha = 1$, the search
+    looks along $d = \eta \cdot$ `direction` for a step that meets the strong Wolfe conditions:
+
+    $$f(\theta + \alpha d) \le f(\theta) + c_1 \alpha g^\top d, \qquad
+    |\nabla f(\theta + \alpha d)^\top d| \le c_2 |g^\top d|$$
+
+    It keeps to the bounds of `Projected`, reports to `minimize`, and stores the last gradient in
+    the slot `grad`. So an `init_leaf` of your own must add to the slots of `super().init_leaf`.
+
+    Attributes:
+        learning_rate: $\eta$, which only sets the first trial of each search.
+        max_steps: The most trials in one search, after which it takes the lowest.
+        slope_rtol: $c_1$.
+        curv_rtol: $c_2$. A smaller one makes the search more exact.
+
+    Example:
+        ```python
+        class SteepestDescent(eqopt.AbstractWolfeSolver):
+            def direction(self, grads, params, ctx):
+                return {name: -grad for name, grad in grads.items()}
+
+
+        model, opt, loss = SteepestDescent().init(model).descend(loss_fn, model, batch)
+        ```
+    """
+
+    learning_rate: Hyper = hyper(1.0, at_least=0)
+    _: KW_ONLY
+    max_steps: Hyper = hyper(30, at_least=1, integer=True)
+    slope_rtol: Hyper = hyper(1e-4, at_least=0, below=0.5)
+    curv_rtol: Hyper = hyper(0.9, above=0, below=1)
+
+    _history_length: Count = tracked(0, key="pairs")
+    _idle_steps: Count = tracked(0)  # since the loss last fell by more than its rounding
+
+    traits = ("takes_bounds",)
+    exact_slots = ("grad",)
+
+    @property
+    def history_length(self) -> Count:
+        """The number of steps with curvature since the solver began, or since a search failed.
+
+        At 0, `direction` should forget what it has learnt, and point straight downhill.
+        """
+        return self._history_length
+
+    @abc.abstractmethod
+    def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
+        """A direction in which the loss falls. `grads` is zero where a bound holds an entry."""
+
+    def learn(self, step: LineStep, ctx: Context) -> Self:
+        """A copy that remembers what it needs of a step. `history_length` is that before it."""
+        return self
+
+    def restarted(self) -> Self:
+        """A copy whose `history_length` is 0."""
+        return self.evolve(_history_length=jnp.zeros_like(self._history_length))
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Any:
+        return {"grad": jnp.zeros_like(param)}
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        free_grads = free_gradient(grads, params, ctx.bounds)
+        direction = self.direction(free_grads, params, ctx)
+        line_step = {name: times(self.learning_rate, x) for name, x in direction.items()}
+        line_step = where_free(line_step, line_step, params, ctx.bounds)
+
+        must_fall = self._idle_steps >= _PATIENCE
+        slack = _rounding_error(ctx.value)
+        conditions = Conditions(self.slope_rtol, self.curv_rtol, slack, must_fall, self.max_steps)
+        outcome = wolfe_search(ctx, params, line_step, conditions)
+
+        moved = clipped(line.along(params, outcome.step, line_step), ctx.bounds)
+        moved = select(outcome.found, ctx.rounded(moved, "kept"), params)
+        outcome = line.differentiable(outcome, moved, ctx)
+        s = difference(ctx.rounded(moved), ctx.rounded(params))
+        start = _Position(params, *ctx.value_and_grad())
+        verdict = _judge(
+            self._history_length, self._idle_steps, start, moved, s, line_step, outcome
+        )
+
+        length = times(self.learning_rate, outcome.step)
+        step = LineStep(params, free_grads, direction, length, s, verdict.y, verdict.has_curvature)
+        solver = self.learn(step, ctx).evolve(
+            _history_length=verdict.history_length, _idle_steps=verdict.idle_steps
+        )
+        return moved, solver._reporting(outcome._replace(found=verdict.found), ctx), verdict.found
+
+
+class _Position(NamedTuple):
+    params: Named
+    value: Scalar
+    grads: Named
+
+
+class _Verdict(NamedTuple):
+    found: Flag
+    y: Named
+    has_curvature: Flag
+    history_length: Count
+    idle_steps: Count
+
+
+@jax.jit
+def _judge(
+    history_length: Count,
+    idle_steps: Count,
+    start: _Position,
+    moved: Named,
+    s: Named,
+    direction: Named,
+    outcome: line.Outcome,
+) -> _Verdict:
+    """Whether a search succeeded, and what follows for the solver's two counters."""
+    is_sound = all_finite([start.value, *start.grads.values()])
+    is_stuck = any_nonzero(direction) & ~differ(moved, start.params)
+
+    y = difference(outcome.grads, start.grads)
+    curvature = dot(s, y)
+    has_curvature = (curvature > 0) & (curvature < jnp.inf)
+    history_length = jnp.where(has_curvature, increment(history_length), history_length)
+    # A batch that is not finite says nothing against what the solver has learnt.
+    history_length = jnp.where(is_sound & is_stuck, 0, history_length)
+    idle_steps = jnp.where(is_sound, _idle_steps(idle_steps, start, s, outcome.value), idle_steps)
+    return _Verdict(is_sound & ~is_stuck, y, has_curvature, history_length, idle_steps)
+
+
+def _idle_steps(so_far: Count, start: _Position, move: Named, value: Scalar) -> Count:
+    """Count the steps that the value did not vouch for, so that they come to an end."""
+    fall = start.value - value.astype(start.value.dtype)
+    # A move within the last bits of the parameters shows that the slope is mere noise too.
+    last_bits = (16 * jnp.finfo(x.dtype).eps * x for x in start.params.values())
+    is_noise = global_norm(move.values()) <= global_norm(last_bits)
+    idle_steps = jnp.where(fall > 0, so_far, so_far + jnp.where(is_noise, _PATIENCE // 5, 1))
+    return jnp.where(fall > _rounding_error(start.value), 0, jnp.minimum(idle_steps, _PATIENCE))
+
+
+def _rounding_error(value: Scalar) -> Scalar:
+    return _ROUNDING[jnp.finfo(value.dtype).bits] * abs(value)

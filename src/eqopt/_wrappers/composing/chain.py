@@ -1,0 +1,60 @@
+"""Transforms, then an optimizer."""
+
+from typing import Any, Self
+
+from ..._base import AbstractOptimizer, AbstractTransform, AbstractWrapper, Context, Inner, Refusals
+from ..._math import Flag, Named
+from ..refusals import USES_LOSS
+
+
+class Chain(AbstractWrapper[Inner]):
+    """Pass the gradient through each transform in turn, then hand it to one optimizer.
+
+    Attributes:
+        transforms: The transforms, in order.
+        inner: The optimizer.
+
+    Example:
+        ```python
+        opt = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.AdamW(1e-3)).init(model)
+        ```
+    """
+
+    transforms: tuple[AbstractTransform[Any], ...]
+
+    moves_weights = False
+    elementwise = True
+
+    def __init__(self, *parts: *tuple[*tuple[AbstractTransform[Any], ...], Inner]):
+        transforms = tuple(part for part in parts[:-1] if isinstance(part, AbstractTransform))
+        if len(transforms) != len(parts) - 1 or not isinstance(parts[-1], AbstractOptimizer):
+            names = (
+                part.__name__ + " (the class)" if isinstance(part, type) else type(part).__name__
+                for part in parts
+            )
+            raise TypeError(
+                "Chain takes any number of transforms and then exactly one optimizer, as in "
+                f"Chain(ClipByGlobalNorm(1.0), Adam(1e-3)), "
+                f"but got: {', '.join(names) or 'nothing'}."
+            )
+        self.inner = parts[-1]
+        self.transforms = transforms
+
+    @property
+    def refuses(self) -> Refusals:  # pyright: ignore[reportIncompatibleVariableOverride]
+        for transform in map(type, self.transforms):
+            if transform.init_leaf is not AbstractTransform.init_leaf:
+                reason = f"a NaN would spoil the state of {transform.__name__} first"
+                return {**USES_LOSS, "guards": reason}
+        return USES_LOSS
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        transforms = []
+        for transform in self.transforms:
+            grads, transform, _ = ctx.run(transform, grads, params)
+            transforms.append(transform)
+        params, inner, applied = ctx.run(self.inner, grads, params)
+        return params, self.evolve(transforms=tuple(transforms), inner=inner), applied
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, (*self.transforms, self.inner)))})"

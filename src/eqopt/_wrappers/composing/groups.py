@@ -1,0 +1,99 @@
+"""Different optimizers for different parameters."""
+
+from typing import Any, Self
+
+from ..._base import AbstractOptimizer, AbstractWrapper, Context, Selector, selector
+from ..._math import Flag, Named, show, some
+from ..refusals import USES_LOSS
+
+_ONE_COUNT = "the groups would no longer share one count"
+
+_DECLARE = "An array that no Equinox layer owns has only the role that init(roles=...) gives it."
+
+
+class Groups(AbstractWrapper[Any]):
+    """Give each group of parameters its own optimizer. The first match wins.
+
+    Each keyword is `name=(selector, optimizer)`, and `rest` takes what they leave. The
+    name prefixes the group's metrics and picks it in `replace(group=...)`.
+
+    Attributes:
+        inner: The optimizers, by the name of their group.
+
+    Example:
+        ```python
+        opt = eqopt.Groups(
+            first=("layers.0.*", eqopt.AdamW(1e-4)),
+            rest=eqopt.AdamW(1e-3),
+        ).init(model)
+        opt = opt.replace(group="first", learning_rate=1e-5)
+        ```
+    """
+
+    inner: dict[str, AbstractOptimizer]  # pyright: ignore[reportIncompatibleVariableOverride]
+    _selectors: tuple[tuple[str, Any], ...] = selector(labelled=True)
+
+    moves_weights = False
+    elementwise = True
+    refuses = {**USES_LOSS, "accumulates": _ONE_COUNT, "guards": _ONE_COUNT}
+
+    def __init__(
+        self,
+        /,
+        *,
+        rest: AbstractOptimizer | None = None,
+        **groups: tuple[Selector, AbstractOptimizer],
+    ):
+        for name, group in groups.items():
+            if not (
+                isinstance(group, tuple | list)
+                and len(group) == 2
+                and isinstance(group[1], AbstractOptimizer)
+            ):
+                raise TypeError(
+                    f"Group {name} must be a pair, (selector, optimizer), not {show(group)}."
+                )
+            if "/" in name:
+                raise ValueError(f"A group's name cannot hold a slash, as {name!r} does.")
+        if not isinstance(rest, AbstractOptimizer | None):
+            raise TypeError(f"rest must be an optimizer, with no selector, not {show(rest)}.")
+        if not groups and rest is None:
+            raise TypeError("Groups needs at least one name=(selector, optimizer).")
+        self.inner = {name: opt for name, (_, opt) in groups.items()} | (
+            {} if rest is None else {"rest": rest}
+        )
+        self._selectors = tuple((f"Group {name}", chosen) for name, (chosen, _) in groups.items())
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        inner, taken = {}, set()
+        for name, chosen in self._groups():
+            if not (own := set(chosen) - taken):
+                cause = "Earlier groups took all that it picks."
+                cause = cause if chosen else f"It picks none of {some(params)}. {_DECLARE}"
+                raise ValueError(f"Group {name} matches no parameter. {cause}")
+            inner[name] = ctx.init(self.inner[name], own)
+            taken |= own
+        left = [name for name in params if name not in taken]
+        if "rest" in self.inner:
+            inner["rest"] = ctx.init(self.inner["rest"], set(left))
+        elif left:
+            raise ValueError(
+                f"{len(left)} trainable parameters are in no group: {some(left)}. "
+                "Add rest=optimizer, or freeze them in init."
+            )
+        return self.evolve(inner=inner)
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        new, inner = {}, {}
+        for name, opt in self.inner.items():
+            own, inner[name], _ = ctx.run(opt, grads, params)
+            new |= own
+        return new, self.evolve(inner=inner), True
+
+    def __repr__(self) -> str:
+        items = [f"{name}=({show(x)}, {self.inner[name]!r})" for name, x in self._groups()]
+        items += [f"rest={self.inner['rest']!r}"] if "rest" in self.inner else []
+        return f"{type(self).__name__}({', '.join(items)})"
+
+    def _groups(self) -> list[tuple[str, Any]]:
+        return [(label.removeprefix("Group "), x) for label, x in self._selectors]

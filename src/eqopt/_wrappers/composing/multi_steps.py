@@ -1,0 +1,133 @@
+"""Gradient accumulation."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Self, TypedDict
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from ..._base import (
+    AbstractWrapper,
+    Context,
+    Hyper,
+    Inner,
+    Leaf,
+    Trait,
+    option,
+    required_hyper,
+    tracked,
+)
+from ..._math import Count, Flag, Named, Scalar, Tensor, divide, run_if, select, show, times
+
+
+class Accumulator(TypedDict):
+    acc_grads: Tensor
+
+
+class MultiSteps(AbstractWrapper[Inner, Accumulator]):
+    """Gather `every_k` gradients, then hand their mean to `inner` as one.
+
+    In between, the parameters come back bit for bit and `inner` does not run. With
+    `step(..., weight=n)` the mean, or the sum, is weighted.
+
+    Attributes:
+        every_k: An integer, or a function of the number of updates so far.
+        use_grad_mean: If false, hand over the sum.
+        should_skip: Takes the gradients and returns `(skip, info)`, as `skip_not_finite`
+            and `skip_large_updates` do. A skipped micro-step does not count.
+        has_updated: Whether its last step updated the parameters. A step that an outer
+            guard skipped shows only in `metrics()`.
+        mini_step: How many gradients are waiting.
+
+    Example:
+        ```python
+        opt = eqopt.MultiSteps(eqopt.AdamW(1e-3), 4).init(model)
+        model, opt = opt.step(grads, model)
+        assert not opt.has_updated and opt.mini_step == 1
+        ```
+    """
+
+    every_k: Hyper = required_hyper(at_least=1, integer=True)
+    _: KW_ONLY
+    use_grad_mean: bool = option(True)
+    should_skip: Callable | None = option(None)
+
+    has_updated: Bool[Array, ""] = tracked(False)
+    mini_step: Count = tracked(0)
+    _weight: Scalar = tracked(0.0)  # of the gradients that are waiting
+    _holds_sum: Bool[Array, ""] = tracked(False)  # `use_grad_mean` may change while they wait
+    _value: Scalar | None = tracked(None)  # their loss, if an optimizer within needs it
+
+    moves_weights = False
+    elementwise = True
+    exact_slots = ("acc_grads",)
+
+    @property
+    def traits(self) -> tuple[Trait, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("accumulates",) if self.should_skip is None else ("accumulates", "guards")
+
+    def init_leaf(self, param: Tensor, leaf: Leaf) -> Accumulator:
+        return {"acc_grads": jnp.zeros_like(param)}
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        return self.evolve(_value=jnp.zeros((), float) if self.within("value") else None)
+
+    def has_pending_gradients(self) -> Flag:
+        return self.mini_step > 0
+
+    def upgrade(self, ctx: Context) -> dict[str, Array]:
+        return {
+            "weight": self.mini_step.astype(float),
+            "holds_sum": jnp.array(not self.use_grad_mean),
+        }
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        accepted = self._accepts(grads, ctx)
+        weight = 1.0 if ctx.weight is None else ctx.weight
+        total = self._weight + weight
+        # A running mean cannot overflow, as a sum of finite gradients can.
+        unit = divide(jnp.ones_like(total), total) if self.use_grad_mean else jnp.ones_like(total)
+        kept, share = jnp.where(self._holds_sum, 1, self._weight) * unit, weight * unit
+        _, opt = ctx.map(self, MultiSteps._gather, grads, kept, share, when=accepted)
+        value = None if self._value is None else _blend(self._value, kept, ctx.value, share)
+
+        is_full = accepted & (self.mini_step + 1 >= self.every_k)
+        gathered, passed = ctx.slot(opt, "acc_grads"), None if ctx.weight is None else total
+        params, inner, applied = ctx.run(
+            self.inner, gathered, params, is_full, value=value, weight=passed
+        )
+        # The count is never negative. Waiting for it, XLA empties the sums in place of copies.
+        is_spent = is_full & (inner.count >= 0)
+        emptied = run_if(is_spent, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
+
+        waiting = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}
+        waiting = select(accepted, waiting, {name: getattr(self, name) for name in waiting})
+        opt = ctx.with_slots(opt, acc_grads=emptied).evolve(
+            inner=inner,
+            has_updated=applied,
+            _holds_sum=jnp.where(accepted, not self.use_grad_mean, self._holds_sum),
+            **jax.tree.map(lambda x: jnp.where(is_full, 0, x), waiting),
+        )
+        return params, opt, applied
+
+    def _gather(
+        self, grad: Tensor, kept: Scalar, share: Scalar, state: Accumulator, leaf: Leaf
+    ) -> tuple[Tensor, Accumulator]:
+        return grad, {"acc_grads": _blend(state["acc_grads"], kept, grad, share)}
+
+    def _accepts(self, grads: Named, ctx: Context) -> Flag:
+        if self.should_skip is None:
+            return True
+        verdict = self.should_skip(ctx.as_model(grads))
+        if not (isinstance(verdict, tuple) and len(verdict) == 2 and jnp.shape(verdict[0]) == ()):
+            raise TypeError(
+                f"should_skip must return (skip, info) with a scalar skip, not {show(verdict)}."
+            )
+        return jnp.logical_not(verdict[0])
+
+
+def _blend(old: Array, kept: Scalar, new: Array, share: Scalar) -> Array:
+    """A batch of weight 0 adds nothing, though its mean gradient may be 0 / 0."""
+    return times(kept, old) + times(share, jnp.where(share == 0, 0, new))

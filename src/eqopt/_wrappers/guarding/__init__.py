@@ -1,0 +1,1 @@
+"""Wrappers that watch for bad gradients."""

@@ -1,0 +1,1 @@
+"""Wrappers that scale the learning rate."""

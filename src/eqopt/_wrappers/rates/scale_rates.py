@@ -1,0 +1,114 @@
+"""Learning rates for single parameters, layers or entries."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from ..._base import AbstractWrapper, Context, Inner, Parameter, Role, Selector, as_pairs, selector
+from ..._math import Flag, Named, is_real, is_traced, is_whole, show, widened
+from ..._math.control import held_if
+
+Factor: TypeAlias = Float[Array, "..."] | Float[np.ndarray, "..."]
+
+
+class ScaleRates(AbstractWrapper[Inner]):
+    """Multiply the learning rate of some parameters, and so their decoupled decay too.
+
+    A factor is a number, or an array that lines up with the parameter's *leading* axes.
+    Where several selectors match, their factors multiply. A factor of 0 keeps those entries
+    bit for bit, even against a constraint within; unlike frozen ones, they still have state.
+
+    A rule that is not `elementwise` takes arrays along stack axes only.
+
+    Attributes:
+        factors: By glob, by role (`"Role.BIAS"`), or else by position (`"#0"`). They are array
+            leaves, so they are saved, and can be swept, learnt, or set with `eqx.tree_at`.
+
+    Example:
+        ```python
+        opt = eqopt.ScaleRates(eqopt.AdamW(1e-3), {"layers.0.*": 0.1, "*.bias": 2}).init(model)
+        ```
+    """
+
+    factors: dict[str, Factor]
+    _selectors: tuple[tuple[str, Any], ...] = selector(labelled=True)  # by sorted key
+
+    moves_weights = False
+    elementwise = True
+    refuses = {
+        "whole_tree": (
+            "it takes one step for all parameters, so none has a rate of its own",
+            "Use eqopt.Groups, or scale its learning_rate.",
+        )
+    }
+
+    def __init__(
+        self,
+        inner: Inner,
+        factors: Mapping[Any, ArrayLike | Sequence] | Sequence[tuple[Selector, Any]],
+    ):
+        keyed = {}
+        for index, (chosen, x) in enumerate(as_pairs(factors, "ScaleRates' factors")):
+            key = repr(chosen) if isinstance(chosen, Role) else chosen
+            key = key if isinstance(key, str) and key not in keyed else f"#{index}"
+            keyed[key] = chosen, _as_factor(x, chosen)
+        self.inner = inner
+        self.factors = {key: x for key, (_, x) in keyed.items()}
+        self._selectors = tuple(("ScaleRates", keyed[key][0]) for key in sorted(keyed))
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        for key, names, _ in self._matches():
+            # What it picks may be frozen for now, but not all in the hands of another group.
+            trained = {name for name in names if not ctx.parameters[name].frozen}
+            if trained and trained.isdisjoint(params):
+                raise ValueError(f"ScaleRates: {key!r} matches no parameter of its own group.")
+        self.rate_factors({name: ctx.parameters[name] for name in params})  # for its errors
+        return self
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        moved, inner, applied = ctx.run(self.inner, grads, params)
+        # The engine holds a rule's result at a rate of 0, without keeping the old weights alive.
+        if self.within("moves_weights", "searches"):
+            factors = self.rate_factors({name: ctx.parameters[name] for name in params})
+            for name, factor in factors.items():
+                moved[name] = held_if(factor == 0, params[name], moved[name])
+        return moved, self.evolve(inner=inner), applied
+
+    def __repr__(self) -> str:
+        pairs = ", ".join(f"{key!r}: {show(x)}" for key, x in self.factors.items())
+        return f"{type(self).__name__}({self.inner!r}, {{{pairs}}})"
+
+    def _matches(self) -> list[tuple[str, Any, Any]]:
+        pairs = zip(sorted(self.factors), self._selectors, strict=True)
+        return [(key, names, self.factors[key]) for key, (_, names) in pairs]
+
+    def rate_factors(self, parameters: Mapping[str, Parameter]) -> Named:
+        rates = {}
+        for key, names, factor in self._matches():
+            for name in (name for name in names if name in parameters):
+                shape = parameters[name].shape
+                fits = (n in (1, size) for n, size in zip(factor.shape, shape, strict=False))
+                if factor.ndim > len(shape) or not all(fits):
+                    raise ValueError(
+                        f"ScaleRates: the factor for {key!r}, of shape {factor.shape}, does not "
+                        f"line up with the leading axes of {name}, of shape {shape}."
+                    )
+                aligned = jnp.expand_dims(factor, range(factor.ndim, len(shape)))
+                rates[name] = rates[name] * aligned if name in rates else aligned
+        return rates
+
+
+def _as_factor(value: Any, chosen: Selector) -> Factor:
+    label = f"ScaleRates: the factor for {show(chosen)}"
+    x = (jnp if is_traced(value) else np).asarray(value) if isinstance(value, Sequence) else value
+    if not (is_real(x) or is_whole(x) or isinstance(x, bool)):
+        raise TypeError(f"{label} must be a real number or an array, not {show(value)}.")
+    # Numbers become NumPy arrays, since JAX arrays would start the backend.
+    factor = widened(x) if isinstance(x, jax.Array) else np.array(x, np.float64)
+    if not is_traced(factor) and not np.all(np.isfinite(factor) & np.greater_equal(factor, 0)):
+        raise ValueError(f"{label} must be finite and at least 0, but is {show(value)}.")
+    return factor

@@ -1,0 +1,1 @@
+"""Wrappers that change the direction of a step."""

@@ -1,0 +1,1 @@
+"""Wrappers that average, extrapolate or constrain the weights."""

@@ -1,0 +1,82 @@
+"""Constrained optimisation by projection."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY
+from typing import Any, Self
+
+from ..._base import AbstractWrapper, Context, Inner, Selector, Trait, option, selector
+from ..._math import Flag, Named, differ
+from ..._math.bounds import clipped, widest
+from ...projections import AbstractProjection, Box, NonNegative
+
+
+class Projected(AbstractWrapper[Inner]):
+    """After each update, move the parameters to the nearest point of a set.
+
+    The constraint holds from the first update on, and for `eval_params` too. On a ball or
+    a simplex, a rule that scales each coordinate, as `Adam` does, stops short of the
+    constrained minimum; `SGD` does not.
+
+    `LBFGS`, `BFGS` and `LevenbergMarquardt` take a `Box` or `NonNegative` as bounds: they
+    search within it, and end at a constrained minimum. From outside it, their first step
+    only moves in. They cannot take any other set.
+
+    Attributes:
+        projection: One of `eqopt.projections`.
+        on: A selector for the constrained parameters; all trainable ones by default.
+        separately: Project each parameter by itself, instead of all as one vector.
+
+    Example:
+        ```python
+        box = eqopt.projections.Box(-0.1, 0.1)
+        opt = eqopt.Projected(eqopt.Adam(1e-3), box, on=eqopt.Role.MATRIX).init(model)
+        ```
+    """
+
+    projection: AbstractProjection
+    on: Selector = selector()
+    _: KW_ONLY
+    separately: bool = option(False)
+
+    def __check_init__(self) -> None:
+        if not self.constrains_to_box() and (solvers := self.within("takes_bounds")):
+            raise TypeError(
+                f"{type(solvers[0]).__name__} cannot search within "
+                f"{type(self.projection).__name__}, so it would miss the constrained minimum. Give "
+                "it a Box or NonNegative, or use Backtracking(Projected(SGD(...), ...))."
+            )
+
+    @property
+    def traits(self) -> tuple[Trait, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("spans_shards",) if self.constrains_to_box() else ()
+
+    def start(self, params: Named, ctx: Context) -> Self:
+        # What it picks may be frozen for now, but not all in the hands of another group.
+        picked = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
+        if self.on is not None and (not self.on or (picked and not self._names(params))):
+            raise ValueError("Projected's on matches no parameter of its own.")
+        return self
+
+    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
+        is_inside, bounds = True, None
+        if self.constrains_to_box() and self.within("takes_bounds"):
+            ends = (clipped(end, ctx.bounds) for end in widest(params))
+            lower, upper = (self.constrain(end, ctx) for end in ends)
+            bounds = {**ctx.bounds} | {n: (lower[n], upper[n]) for n in self._names(params)}
+            is_inside = ~differ(clipped(params, bounds), params)
+        params, inner, applied = ctx.run(self.inner, grads, params, is_inside, bounds=bounds)
+        return params, self.evolve(inner=inner), applied | (is_inside ^ True)
+
+    def constrain(self, params: Named, ctx: Context) -> Named:
+        names = self._names(params)
+        for group in filter(None, [[name] for name in names] if self.separately else [names]):
+            dtypes = {name: ctx.parameters[name].dtype for name in group}
+            params = params | self.projection.project({n: params[n] for n in group}, dtypes)
+        return params
+
+    def constrains_to_box(self) -> bool:
+        return isinstance(self.projection, Box | NonNegative)
+
+    def _names(self, among: Iterable[str]) -> list[str]:
+        on: Any = self.on
+        return [name for name in among if on is None or name in on]
