@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import KW_ONLY
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
             )
         return super().start(params, ctx).evolve(_inverse_hessian=jnp.eye(x.size, dtype=x.dtype))
 
-    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+    def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
         rule = super().carry_from(old, fresh, changed)
         if fresh or changed or old._inverse_hessian.shape != self._inverse_hessian.shape:
             return rule.restarted().evolve(_inverse_hessian=self._inverse_hessian)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Set
-from typing import NamedTuple, NotRequired, Self, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -77,7 +77,7 @@ class AbstractLineSearch(AbstractSolver):
         dtype = widest_real_dtype(x.dtype for x in params.values())
         return self.evolve(step_size=jnp.zeros((), dtype), _value=jnp.zeros((), float))
 
-    def carry_from(self, old: Self, fresh: Set[str], changed: Set[str]) -> Self:
+    def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
         search = super().carry_from(old, fresh, changed)
         if fresh or changed:  # the stored value is that of another model
             return search.evolve(_value_bits=self._value_bits)
