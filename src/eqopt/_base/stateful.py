@@ -39,6 +39,7 @@ class AbstractStateful(Component):
         axes: Mapping[Any, str] | Sequence[tuple[Selector, str]] | None = None,
         roles: Mapping[Any, Role] | Sequence[tuple[Selector, Role]] | None = None,
         master: object = None,
+        args: Sequence[Any] = (),
     ) -> Self:
         """A copy with fresh state. `self` stays usable as a template.
 
@@ -55,9 +56,12 @@ class AbstractStateful(Component):
                 With both `in` and `out`, it makes the role `MATRIX`.
             roles: By selector, the `Role` of arrays that no Equinox layer owns.
             master: The model before it was cast to half precision, whose low bits are kept.
+            args: Example arguments of the loss, after the model, for an optimizer whose state
+                depends on their shapes.
         """
         declared = Declarations(trainable, frozen, axes, roles)
-        return initialised(self, params, InitOptions(declared, storage, carry, master))
+        options = InitOptions(declared, storage, carry, master, tuple(args))
+        return initialised(self, params, options)
 
     def replace(self, *, group: str | None = None, **hyperparameters: HyperLike | None) -> Self:
         """A copy with new hyperparameters and the same state.

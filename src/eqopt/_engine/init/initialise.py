@@ -33,7 +33,7 @@ from ..._protocol.setup import Setup
 from ..._state.plan import Plan
 from ..._state.storage import Storage
 from .. import checks, sharding, weights
-from ..step.context import StepContext
+from ..step.context import Example, StepContext
 from .carry import Carry, carried
 from .fingerprint import fingerprint_of
 from .slots import FreshSlots, holding, with_fresh_slots
@@ -46,6 +46,7 @@ class InitOptions(NamedTuple):
     storage: Storage
     carry: Component | Carry | None
     master: object
+    args: tuple[Any, ...] = ()
 
 
 def initialised(template: AnyComponent, params: object, options: InitOptions) -> AnyComponent:
@@ -63,7 +64,8 @@ def initialised(template: AnyComponent, params: object, options: InitOptions) ->
     fingerprint = fingerprint_of(template)
 
     def build(params: Named) -> AnyComponent:
-        optimizer = _Builder(catalogue, storage, params, named).fresh(template, layout)
+        builder = _Builder(catalogue, options, params, named)
+        optimizer = builder.fresh(template, layout)
         optimizer = with_setup(optimizer, fingerprint=own_copy(fingerprint))
         if kind_of(optimizer) is Kind.TRANSFORM:
             return optimizer
@@ -88,13 +90,15 @@ class _Builder:
 
     Args:
         catalogue: Resolves the components' selectors.
-        storage: The user's choice.
+        options: The arguments of `init`.
         params: The weights to make state from, which may be tracers.
         placed: The caller's own arrays, whose shardings can be read.
     """
 
-    def __init__(self, catalogue: Catalogue, storage: Storage, params: Named, placed: Named):
+    def __init__(self, catalogue: Catalogue, options: InitOptions, params: Named, placed: Named):
+        storage = options.storage
         self._catalogue = catalogue
+        self._args = options.args
         self._exact = catalogue.select(storage.exact, "Storage's exact")
         self._storage = dataclasses.replace(storage, exact=None)
         self._params = params
@@ -131,7 +135,10 @@ class _Builder:
         """`component` after its `start` hook, which may set tracked fields, children and slots."""
         zero = jnp.zeros((), jnp.int32)
         structure = self._catalogue.model.structure
-        ctx = StepContext(component, zero, structure, update_number=zero, initialise=fresh_child)
+        example = Example(self._catalogue.model, self._args)
+        ctx = StepContext(
+            component, zero, structure, update_number=zero, initialise=fresh_child, example=example
+        )
         params = weights.working_params(setup_of(component), self._params)
         started = scheduled(component, zero).start(params, ctx)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,13 @@ def mixed_dtypes() -> Any:
     return jax.numpy_dtype_promotion("standard")
 
 
+class Example(NamedTuple):
+    """What `init` was given: the model, and example arguments of the loss."""
+
+    model: Flat
+    args: tuple[Any, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class StepContext(Context):
     """`Context` documents the methods that hooks use. These attributes are the engine's own.
@@ -63,6 +70,7 @@ class StepContext(Context):
         loss_grads: The gradient of that loss, whatever wrappers have since made of it.
         objective: The loss as a function, within `descend`.
         initialise: Implements `ctx.init`, within `init`.
+        example: The model and the arguments that `init` was given, within `init`.
         runs: What `ctx.run` and `ctx.map` have returned, so that a hook cannot drop it unnoticed.
     """
 
@@ -78,6 +86,7 @@ class StepContext(Context):
     loss_grads: Named = dataclasses.field(default_factory=dict)
     objective: Objective | None = None
     initialise: Callable[..., Any] | None = None
+    example: Example | None = None
     runs: list[Run] = dataclasses.field(default_factory=list)
 
     def for_hook(self, component: Component, **changes: Any) -> Self:
