@@ -6,6 +6,7 @@ import inspect
 from mkdocs.structure.files import File
 
 import eqopt
+from eqopt._protocol.component import _HOOKS as HOOKS
 
 _TITLES = {
     "interface": "Optimizer interface",
@@ -19,10 +20,11 @@ _SHARED_METHODS = ["init", "step", "descend", "replace", "count", "metrics", "ev
 _SHARED_METHODS += ["observe", "state_dict", "load_state_dict", "shard_like", "summary"]
 _SHARED_METHODS += ["partition", "master_params"]
 _MADE_BY_EQOPT = ("Role", "Leaf", "Axes", "Context", "Result", "Status", "AbstractWrapper")
-_PROTOCOL = """AbstractRule AbstractTransform AbstractTreeRule AbstractTreeTransform AbstractWrapper
-Axes Context Hyper Leaf OptionalHyper hyper option required_hyper selector tracked"""
-_HOOKS = ["apply", "init_leaf", "evolve", "start", "gradient", "record", "evaluate", "constrain"]
-_HOOKS += ["listen", "report", "slot_axes", "carry_from", "upgrade"]
+_MADE_BY_EQOPT += ("LineStep", "Parameter")
+_PROTOCOL = """AbstractMatrixRule AbstractRule AbstractSolver AbstractTransform AbstractTreeRule
+AbstractTreeTransform AbstractWolfeSolver AbstractWrapper Axes Context Evaluation Hyper Leaf
+LineStep OptionalHyper Parameter hyper option required_hyper selector tracked"""
+_HOOKS = ["apply", "evolve", *HOOKS]
 
 
 def on_files(files, config):
@@ -44,7 +46,9 @@ def _page_of(name, value):
     package = getattr(value, "__module__", "").removeprefix("eqopt._").split(".")[0]
     if package in _TITLES and inspect.isclass(value):
         return package
-    if name == "FromOptax":
+    if name == "Backtracking":
+        return "wrappers"
+    if name == "FromOptax" or (package == "solvers" and hasattr(value, "init_leaf")):
         return "rules"
     return "functions" if inspect.isfunction(value) else "interface"
 

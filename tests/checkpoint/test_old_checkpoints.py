@@ -1,7 +1,8 @@
 """Files from earlier releases open whole. Run this module to record new layouts.
 
 Each file holds a run after three steps, and under "later" its weights after three more.
-Commit fa1db33 wrote `v1`, commit 199375d wrote `v1-released`, `v2` is of format 2, and `v3` of format 3.
+Commit fa1db33 wrote `v1`, commit 199375d wrote `v1-released`, and `v2` and `v3` are of those
+formats.
 Never rewrite one: if a test here fails, `load` needs a migration.
 """
 

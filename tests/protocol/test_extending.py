@@ -279,3 +279,27 @@ def test_carry_does_not_mistake_a_users_slot_for_a_built_ins():
         Unrelated().init(ONE, carry=old)
     assert Unrelated().init(ONE, carry=eqopt.Carry(old, drop=True)).state["trace"]["params"] == 0
     assert_same_bits(Related(0.1, momentum=0.9).init(ONE, carry=old).state, old.state)
+
+
+class Noting(eqopt.Scale):
+    noted: jax.Array = eqopt.tracked(0.0)
+
+    def gradient(self, grads, params, ctx):
+        return {name: 2 * grad for name, grad in grads.items()}
+
+    def record(self, params, applied, ctx):
+        return self.evolve(noted=self.step_size)
+
+
+def test_a_transform_by_itself_runs_its_hooks():
+    grad, transform = Noting(3.0).init(ONE).update(ONE, ONE)
+    assert (grad, transform.noted) == (6, 3)
+    with pytest.raises(TypeError, match="needs the parameters"):
+        transform.update(ONE)
+
+
+def test_a_transform_records_with_the_hyperparameters_of_its_update():
+    opt = eqopt.Chain(Noting(lambda step: step.astype(float)), eqopt.MultiSteps(SGD(1.0), 4)).init(ONE)
+    for _ in range(8):
+        _, opt = opt.step(ONE, ONE)
+    assert opt.metrics()["noted"] == 1

@@ -10,7 +10,7 @@ from .._engine.step.returns import checked_apply
 from .._engine.step.walk import walk
 from .._math import Count, Named, Tensor, Tree
 from .._model.paths import Flat
-from .._protocol.component import Outcome, setup_of
+from .._protocol.component import Outcome, overrides, setup_of
 from .._protocol.context import Context
 from .._protocol.fields import altered, tracked
 from .._protocol.leaf import Leaf
@@ -50,7 +50,7 @@ class AbstractTransform(AbstractStateful, Generic[State]):
             model = Flat(params)
             checks.check_order(gradient, model)
             named = layout.read(model)
-        elif self.needs_params:
+        elif self.needs_params or overrides(self, "gradient") or overrides(self, "record"):
             raise TypeError(
                 f"{type(self).__name__} needs the parameters: call update(grads, params)."
             )

@@ -111,6 +111,7 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         """What the inner optimizer said, if `apply` kept that as it came."""
         for run in ctx.runs:
             is_optimizer = kind_of(run.after) in (Kind.RULE, Kind.WRAPPER)
+            # The very same array means that `apply` returned this run's optimizer.
             if is_optimizer and run.after.count is new.count:
                 return run.applied
         return new.count != self.count

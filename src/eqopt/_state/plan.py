@@ -151,7 +151,9 @@ def recode(held: Held, spec: Spec) -> Held:
     """A slot from another optimizer or from a file, held as `spec` asks."""
     if isinstance(held, Codec) and held.name == spec.codec:
         # Decoding and encoding again could round once more.
-        return jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
+        # The codes stay as they are. Scales and the like take the slot's precision.
+        cast = jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
+        return dataclasses.replace(cast, codes=vars(held)["codes"])
     return encode(decode(held, spec), spec)
 
 

@@ -41,7 +41,10 @@ def update(
 
 
 compiled_update = jax.jit(update, static_argnums=3, inline=_INLINE)
-"""`update`, for options without an objective. A loss cannot be cached, but all else can."""
+"""`update` under jit, for options without an objective.
+
+An update that calls the loss is traced afresh each time, since the loss may close over new data.
+"""
 
 
 @jax.jit(static_argnums=3, inline=_INLINE)

@@ -14,6 +14,7 @@ from ..._math import Flag, Named, Scalar, conjugate, widened
 from ..._model.paths import Structure
 from ..._protocol.component import AnyComponent, Component, overrides, setup_of
 from ..._protocol.nesting import children, having, map_children
+from ..._protocol.settings import Kind, kind_of
 from .. import checks, weights
 from .context import StepContext, mixed_dtypes, scheduled_at
 from .copies import with_current_copies
@@ -71,7 +72,11 @@ def run_transform(
         checks.check_types(grads, params)
         transform = with_current_copies(transform, params)
     ctx = StepContext(transform, transform.count, structure)
+    if params is not None:
+        grads = _settle_gradient(transform, grads, params, ctx)
     grads, transform, _ = transform._advance(ctx.for_update(transform, grads, params))
+    if params is not None:
+        transform = _record(transform, params, True, ctx)
     # Back to the convention of jax.grad, so that the result can go to any optimizer.
     grads = {name: conjugate(x).astype(raw_grads[name].dtype) for name, x in grads.items()}
     return grads, transform
@@ -106,8 +111,11 @@ def _record(
     if not overrides(component, "record"):
         return component
     ctx = ctx.for_hook(component)
-    # The update has been counted, but its hyperparameters are still those in force.
-    now = scheduled_at(component, jnp.maximum(component.count - 1, 0))
+    if kind_of(component) is Kind.TRANSFORM:
+        now = ctx.scheduled(component)
+    else:
+        # The update has been counted, but its hyperparameters are still those in force.
+        now = scheduled_at(component, jnp.maximum(component.count - 1, 0))
     with mixed_dtypes():
         returned = now.record(setup_of(component).pick(params), applied, ctx)
     return checked_state(component, "record", returned, ctx.runs)

@@ -97,7 +97,7 @@ class _Calls:
         self._setup = setup_of(component)
         self._inputs = inputs
         self._count = count
-        self._ages = self._setup.ages(count)
+        self._ages = self._setup.ages(count)  # less than `count` for parameters that joined late
         self._rate_factors = rate_factors
         self._slots = slots
         self._is_elementwise = promises(component, "elementwise")

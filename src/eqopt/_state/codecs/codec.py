@@ -21,6 +21,9 @@ class Codec(eqx.Module):
     has a field `codes`, shaped like the slot, and may have further arrays of the same rank, which
     are sharded like it. It implements `decode`, and checkpoints store its fields as they are.
 
+    Slots hold squared gradients. So a format needs the range of float32, if need be through a
+    scale for each block, and it must not round a value that is not zero to zero.
+
     Attributes:
         name: What `Storage(state_dtype=)` calls it.
     """
