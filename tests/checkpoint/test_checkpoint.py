@@ -63,7 +63,7 @@ def assert_resumes(path, start):
 @pytest.mark.parametrize("name", quick_first(OPTIMIZERS, {"AdamW", "MultiSteps", "Prodigy"}))
 def test_every_optimizer_resumes_bit_for_bit(name, path):
     template = build(name)
-    assert_resumes(path, lambda: (matrices(), template.init(matrices())))
+    assert_resumes(path, lambda: (matrices(), template.init(matrices(), axes={"*": "out in"})))
 
 
 @pytest.mark.parametrize("storage", [Storage("int8", "stochastic"), Storage("bfloat16", pack=True)])

@@ -75,11 +75,13 @@ def test_every_optimizer_gives_its_single_device_result(name, x64):
     fit = eqopt.LeastSquares(lambda params: [jnp.sin(x) for x in params.values()])
     objective = fit if "residuals" in getattr(template, "needs", ()) else loss
     params = jax.device_put(host, jax.devices("cpu")[0])
-    expected, _ = train(params, template.init(params), loss=objective)
+    axes = {name: "... out in" for name, x in host.items() if x.ndim > 1}
+    expected, _ = train(params, template.init(params, axes=axes), loss=objective)
     for kind in (AxisType.Auto, AxisType.Explicit):
         with jax.set_mesh(mesh := make_mesh(kind, kind)):
             params = shard(host, mesh)
-            assert_close(train(params, template.init(params), loss=objective)[0], expected, 1e-10)
+            found, _ = train(params, template.init(params, axes=axes), loss=objective)
+            assert_close(found, expected, 1e-10)
 
 
 @pytest.mark.parametrize("in_context", quick_first([True, False], [True]))

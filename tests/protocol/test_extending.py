@@ -299,7 +299,9 @@ def test_a_transform_by_itself_runs_its_hooks():
 
 
 def test_a_transform_records_with_the_hyperparameters_of_its_update():
-    opt = eqopt.Chain(Noting(lambda step: step.astype(float)), eqopt.MultiSteps(SGD(1.0), 4)).init(ONE)
+    opt = eqopt.Chain(Noting(lambda step: step.astype(float)), eqopt.MultiSteps(SGD(1.0), 4)).init(
+        ONE
+    )
     for _ in range(8):
         _, opt = opt.step(ONE, ONE)
     assert opt.metrics()["noted"] == 1

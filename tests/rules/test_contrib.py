@@ -313,7 +313,8 @@ def test_kron_whitens_correlated_gradients(dtype, lenient):
 @slow
 def test_kron_trains_on_after_a_long_idle_spell():
     grads = jnp.zeros((2000, 2, 2)).at[-1].set(1e3)
-    path, _ = trajectory(eqopt.Kron(preconditioner_update_probability=1), jnp.ones((2, 2)), grads)
+    opt = eqopt.Kron(preconditioner_update_probability=1, outputs_last=False)
+    path, _ = trajectory(opt, jnp.ones((2, 2)), grads)
     assert_close(jnp.sqrt(jnp.mean((path[-1] - 1) ** 2)), 1.1e-3, 1e-6)
 
 
@@ -323,7 +324,8 @@ def test_krons_derivative_goes_through_its_factors(x64):
 
     @jax.jit
     def outcome(scale):
-        return trajectory(eqopt.Kron(1.0), params, {"w": scale * grads["w"]})[0]["w"].sum()
+        opt = eqopt.Kron(1.0, outputs_last=False)
+        return trajectory(opt, params, {"w": scale * grads["w"]})[0]["w"].sum()
 
     assert_close(jax.grad(outcome)(1.0), (outcome(1 + 1e-6) - outcome(1 - 1e-6)) / 2e-6, 1e-6)
 

@@ -35,8 +35,10 @@ def advance(params, opt, grad):
 
 @jax.jit
 def after_zeros(params, opt, zeros):
+    grads = jnp.asarray(GRADS[..., : params["w"].shape[1]])
+
     def step(t, carry):
-        return advance(*carry, jnp.where(t < 100, jnp.asarray(GRADS)[t % 100], 0))
+        return advance(*carry, jnp.where(t < 100, grads[t % 100], 0))
 
     return jax.lax.fori_loop(0, 100 + zeros, step, (params, opt))
 
@@ -47,7 +49,11 @@ def is_finite(tree):
 
 @pytest.mark.parametrize("name", quick_first(OPTIMIZERS, {"WhitenedMuon"}))
 def test_ten_thousand_zero_gradients_and_then_training_again(name):
-    params, opt = after_zeros(START, build(name).init(START, **DECLARED), 10_000)
+    # LAMB's step has the same length however far its momentum has faded, so by its formula the
+    # weights grow for some 900 steps, by the learning rate in each.
+    template = eqopt.LAMB(0.01) if name == "LAMB" else build(name)
+    start = {"w": START["w"][:, :4]} if having(template, "searches") else START  # these are dense
+    params, opt = after_zeros(start, template.init(start, **DECLARED), 10_000)
     assert is_finite((params, opt.eval_params(params)))
     assert is_finite(after_zeros(params, opt, 0)[0])
 

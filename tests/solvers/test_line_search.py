@@ -378,7 +378,6 @@ def test_the_stored_gradient_is_unscaled():
 
 @pytest.mark.slow
 @each_search
-@pytest.mark.filterwarnings("ignore:carry drops")
 def test_carry_keeps_the_pair_for_the_same_parameters_only(template):
     def loss(p):
         return uneven(p["a"] + p.get("b", 1.0))
@@ -390,8 +389,9 @@ def test_carry_keeps_the_pair_for_the_same_parameters_only(template):
     p, opt, _ = template.init(p).descend(loss, p)
     assert is_reused(p, template.init(p, carry=opt))
     for other in ({"a": p["a"]}, p | {"c": jnp.ones(2)}):
-        assert not is_reused(other, template.init(other, carry=opt))
-    assert not is_reused(p, template.init(p, carry=eqopt.Backtracking(eqopt.SGD(1.0)).init(p)))
+        assert not is_reused(other, template.init(other, carry=eqopt.Carry(opt, drop=True)))
+    unused = eqopt.Carry(eqopt.Backtracking(eqopt.SGD(1.0)).init(p), drop=True)
+    assert not is_reused(p, template.init(p, carry=unused))
 
 
 def test_state_must_hold_one_search_that_stores():
