@@ -47,6 +47,7 @@ nav:
       - The transformer preset: preset.md
       - Recipes: recipes.md
       - Fine-tuning: fine_tuning.md
+      - Large embedding tables: embeddings.md
       - Diagnosing a run: diagnosing.md
       - Schedules: schedules.md
       - Precision and memory: precision.md

@@ -220,6 +220,52 @@ def fused_torch(shapes) -> Timer:
     return looping(step, calls=3)
 
 
+def recommender_loss(model, ids):
+    table, head = model
+    pooled = jax.vmap(jax.vmap(table))(ids).sum(1)
+    return jnp.mean((jax.vmap(head)(pooled) - 1) ** 2)
+
+
+def lookups(rows):
+    return np.random.default_rng(0).integers(rows, size=(1024, 7))
+
+
+def recommender(rows) -> Timer:
+    table = eqx.nn.Embedding(rows, 32, key=jax.random.key(0))
+    model, ids = (table, eqx.nn.Linear(32, 1, key=jax.random.key(1))), jnp.asarray(lookups(rows))
+
+    @eqx.filter_jit(donate="all-except-first")
+    def step(ids, model, opt):
+        return opt.descend(recommender_loss, model, ids)[:2]
+
+    opt = eqopt.LazyAdam(1e-2).init(model)
+    return looping(lambda model, opt: step(ids, model, opt), model, opt, calls=10)
+
+
+def torch_recommender(rows) -> Timer:
+    import torch
+
+    table, head = torch.nn.Embedding(rows, 32, sparse=True), torch.nn.Linear(32, 1)
+    ids = torch.tensor(lookups(rows))
+    opts = torch.optim.SparseAdam(table.parameters(), 1e-2), torch.optim.Adam(head.parameters())
+
+    def step():
+        (head(table(ids).sum(1)) - 1).square().mean().backward()
+        for opt in opts:
+            opt.step()
+            opt.zero_grad()
+        return ()
+
+    return looping(step, calls=10)
+
+
+def sparse_rows():
+    peers = {"itself, 10M rows": recommender(10**7)}
+    if importlib.util.find_spec("torch"):
+        peers["torch SparseAdam"] = torch_recommender(10**6)
+    yield from compare("Whole step, 7,168 lookups in 1M x 32", recommender(10**6), peers)
+
+
 def accumulation():
     def timer(optimizer):
         return looping(*update_alone(optimizer, [(1024, 1024)] * 8), calls=8)
@@ -324,6 +370,7 @@ CASES = {
         recipe,
         large_update,
         large_rules,
+        sparse_rows,
         accumulation,
         eager,
         muon,

@@ -15,7 +15,7 @@ from .._engine.step.objective import LossCall
 from .._engine.step.phases import StepOptions
 from .._engine.step.replicas import Inputs
 from .._engine.step.returns import checked_state
-from .._math import Tree, is_real, show, widened
+from .._math import Tree, is_real, is_traced, show, widened
 from .._model.paths import Flat
 from .._protocol.component import Component, overrides, setup_of
 from .._protocol.nesting import having, map_components
@@ -60,7 +60,7 @@ class AbstractOptimizer(AbstractStateful):
         named = layout.read(model)
         opt = sharding.following(self, named)
         inputs = replicas.averaged(opt, Inputs(layout.read(gradient), value, weight))
-        options = StepOptions(model.structure, is_scaled=True)
+        options = StepOptions(model.structure, is_scaled=True, is_eager=not is_traced(named))
         new, opt = driver.compiled_update(opt, inputs, named, options)
         return layout.write(model, new), opt
 

@@ -16,9 +16,15 @@ from typing import Any
 
 from .._math import Tree
 from . import library
-from .thresholds import is_worth_a_call
+from .thresholds import is_worth_a_call, is_worth_a_call_without_donation
 
-__all__ = ["fused_results", "fusing", "is_worth_a_call", "why_missing"]
+__all__ = [
+    "fused_results",
+    "fusing",
+    "is_worth_a_call",
+    "is_worth_a_call_without_donation",
+    "why_missing",
+]
 
 
 def why_missing() -> str | None:

@@ -9,3 +9,8 @@ _COST_OF_AN_ARRAY = 256
 
 def is_worth_a_call(sizes: Iterable[int]) -> bool:
     return sum(size + _COST_OF_AN_ARRAY for size in sizes) >= _LEAST_WORK
+
+
+def is_worth_a_call_without_donation(sizes: Iterable[int]) -> bool:
+    """The kernel works in place, so it then starts with copies. Only a large array repays them."""
+    return any(size >= _LEAST_WORK for size in sizes)

@@ -9,6 +9,7 @@ from .arrays import (
     countable,
     dtype_of,
     is_array,
+    is_compiling,
     is_complex,
     is_half,
     is_inexact,

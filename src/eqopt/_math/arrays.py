@@ -51,6 +51,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(x, Tracer) for x in jax.tree.leaves(tree))
 
 
+def is_compiling() -> bool:
+    """Whether operations are being recorded, as under jit or `scan`, and not run at once."""
+    return is_traced(jax.lax.neg(np.float32(0)))
+
+
 def is_complex(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 

@@ -6,6 +6,7 @@ The engine calls any of the three a *component*. A *stack* is a component with a
 import abc
 import dataclasses
 import inspect
+import types
 import typing
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
@@ -33,6 +34,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _HOOKS: dict[str, Callable[..., Any]] = {}  # the first definition of each, for its signature
 _DEFAULTS: set[Callable[..., Any]] = set()
+_BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the structure of each as a PyTree
 
 # Class attributes that a subclass sets, and so cannot use for fields.
 _DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "slot_family", "batch_limit"}
@@ -169,6 +171,17 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         return None
 
     @hook
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        """Promise that this parameter can be updated from the rows that have a gradient alone.
+
+        That holds if a row whose gradient is zero stays exactly as it is, with its slots, and has
+        no effect on anything else. If a whole stack promises it for a table that the loss only
+        looks rows up in, `descend` hands every hook and formula just those rows. The learning
+        rate and `leaf.count` may differ by row. A subclass does not inherit the promise.
+        """
+        return False
+
+    @hook
     def constrain(self, params: Named, ctx: Context) -> Named:
         """The nearest allowed weights. The engine applies it wherever weights are moved."""
         return params
@@ -281,11 +294,17 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            # Equinox makes a PyTree of each bound method, which flattens the whole module.
-            # That is worth its cost only for the methods that users pass around.
+            found = object.__getattribute__(self, name)
+            if not isinstance(found, types.MethodType) or found.__self__ is not self:
+                return found
+            # Equinox makes a PyTree of each bound method, and flattens the whole module to check
+            # it. Only the methods that users pass around need to be one, and none needs the check.
             if name.startswith("_") or name in _HOOKS or name in ("apply", "evolve", "within"):
-                return object.__getattribute__(self, name)
-            return super().__getattribute__(name)
+                return found
+            if found.__func__ not in _BOUND_METHODS:
+                bound = super().__getattribute__(name)
+                _BOUND_METHODS[found.__func__] = jax.tree.structure(bound, lambda x: x is self)
+            return _BOUND_METHODS[found.__func__].unflatten([self])
 
 
 def is_initialised(component: Component) -> bool:

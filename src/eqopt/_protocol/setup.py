@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
 from .._devices.placement import Placement
@@ -40,6 +41,7 @@ class Setup:
             transformation that last updated it.
         fingerprint: In the outermost component only: a hash of each hyperparameter as it was
             constructed. See `_engine.init.fingerprint`.
+        rows: Only within an update of some rows of a table: the indices of those rows.
     """
 
     layout: Layout = dataclasses.field(metadata=_STATIC)
@@ -51,6 +53,7 @@ class Setup:
     remainders: Named = dataclasses.field(default_factory=dict)
     template_values: dict[str, Any] = dataclasses.field(default_factory=dict)
     fingerprint: UInt32[Array, " settings"] | None = None
+    rows: Named = dataclasses.field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -74,14 +77,21 @@ class Setup:
     def joined_at(self, name: str) -> Count | None:
         """The count at which a parameter joined, or `None` if it was there from the start."""
         cohort = self.plan.cohorts.get(name)
-        return None if cohort is None else self.joined[cohort]
+        return None if cohort is None else self.own_rows(name, self.joined[cohort])
 
     def ages(self, count: Count) -> dict[str, Count]:
         """How many of `count` updates each trainable parameter has had."""
         by_cohort: dict[int | None, Count] = {None: count}
         for cohort, joined in enumerate(self.joined):
             by_cohort[cohort] = count - joined
-        return {name: by_cohort[self.plan.cohorts.get(name)] for name in self.trainable}
+        cohorts = self.plan.cohorts
+        return {name: self.own_rows(name, by_cohort[cohorts.get(name)]) for name in self.trainable}
+
+    def own_rows(self, name: str, x: Array) -> Array:
+        """Of an array that broadcasts to a parameter, the part for the rows being updated."""
+        if name not in self.rows or jnp.shape(x)[:1] != self.parameters[name].shape[:1]:
+            return x
+        return jnp.take(x, self.rows[name], axis=0, mode="clip")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -50,6 +50,9 @@ class ClipByGlobalNorm(AbstractTreeTransform):
 
     traits = ("spans_shards",)
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
+
     def apply(self, grads: Named, params: Named | None, ctx: Context) -> tuple[Named, Self]:
         if ctx.shards:
             grad_norm = ctx.norm(grads)
@@ -72,6 +75,9 @@ class ClipByValue(AbstractTransform):
     max_delta: Hyper = required_hyper(at_least=0, at_most=math.inf)
 
     elementwise = True
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

@@ -23,6 +23,9 @@ class Scale(AbstractTransform):
 
     elementwise = True
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
+
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
     ) -> tuple[Tensor, Slots]:
@@ -39,6 +42,9 @@ class ZeroNans(AbstractTransform):
     """
 
     elementwise = True
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf

@@ -44,6 +44,9 @@ class AddDecayedWeights(AbstractTransform):
     needs_params = True
     elementwise = True
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return not leaf.decays
+
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: Slots, leaf: Leaf
     ) -> tuple[Tensor, Slots]:

@@ -18,6 +18,7 @@ from ..._protocol.nesting import components, is_component, map_components, tags_
 from ..._protocol.settings import Kind, kind_of
 from ..._state.codecs import Held
 from ..._state.plan import decode, encode, recode
+from ..step.sparse import has_independent_rows
 from .changes import checked_rows, new_names, slots_follow_rows, with_rows
 
 
@@ -293,7 +294,7 @@ class _Transfer:
             return key, joined_at
 
         rows, old_shape = self._rows[name], self._before[name].shape
-        if promises(component, "elementwise"):
+        if promises(component, "elementwise") or has_independent_rows(component, name):
             ones = (1,) * (len(old_shape) - 1)
             by_old_row = jnp.broadcast_to(joined_at, (old_shape[0], *ones))
             return (key, name), jnp.where(rows.reshape(-1, *ones) < 0, count, by_old_row[rows])

@@ -5,12 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from ..._math import is_compiling, is_traced
+from ..._math.row_gradients import with_row_gradients
 from ..._model.paths import Flat
 from ..._protocol.component import AnyComponent, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
 from ..checks import read_model
-from . import driver, replicas
+from . import driver, replicas, sparse
 from .objective import LossCall, Objective, with_aux
 from .phases import StepOptions, loss_scale
 from .replicas import Inputs
@@ -30,21 +32,25 @@ def descend(
     objective = Objective.of(call, model, layout, start, loss_scale(optimizer))
     objective = replicas.with_mean_loss(optimizer, objective)
 
+    rows = {}
     if known is not None:
         value, aux = with_aux(known[0], call.has_aux)
         grads, value, _ = replicas.averaged(optimizer, Inputs(layout.read(Flat(known[1])), value))
     elif having(optimizer, "no_gradient"):
         value, aux = objective.loss(start)
         grads = {name: jnp.zeros_like(x) for name, x in start.items()}
+    elif (tables := sparse.possible_tables(optimizer, start)) and is_compiling():
+        # Outside jit the loss may branch on values, so it cannot be traced there.
+        (value, aux), grads, rows = with_row_gradients(objective.raw_value_and_grad, start, tables)
     else:
         (value, aux), grads = objective.raw_value_and_grad(start)
 
     optimizer = sharding.following(optimizer, named)
-    options = StepOptions(model.structure, is_scaled=known is None)
+    options = StepOptions(model.structure, is_scaled=known is None, is_eager=not is_traced(start))
     if driver.needing_objective(optimizer):
         options = options._replace(objective=objective)
-        new, optimizer = driver.update(optimizer, Inputs(grads, value), named, options)
+        new, optimizer = driver.update(optimizer, Inputs(grads, value), named, options, rows)
     else:
         inputs = Inputs(grads, value if having(optimizer, "value") else None)
-        new, optimizer = driver.compiled_update(optimizer, inputs, named, options)
+        new, optimizer = driver.compiled_update(optimizer, inputs, named, options, rows)
     return layout.write(model, new), optimizer, (value, aux)

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from ... import _kernel
 from ..._devices.placement import same_shardings
 from ..._math import Named, raise_if_any
+from ..._math.row_gradients import Rows
 from ..._model.paths import Structure
 from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.nesting import having
 from .. import checks, sharding, weights
+from . import sparse
 from .context import StepContext
 from .copies import with_current_copies
 from .phases import StepOptions, run_phases, run_transform
@@ -24,19 +26,30 @@ _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 def update(
-    optimizer: AnyComponent, inputs: Inputs, params: Named, options: StepOptions
+    optimizer: AnyComponent,
+    inputs: Inputs,
+    params: Named,
+    options: StepOptions,
+    rows: dict[str, Rows] | None = None,
 ) -> tuple[Named, AnyComponent]:
-    """One update. Returns the trainable parameters, and the optimizer."""
+    """One update. Returns the trainable parameters, and the optimizer.
+
+    `rows` takes the place of the gradients of some tables.
+    """
     _check_step(optimizer, inputs, params, has_objective=options.objective is not None)
     setup = setup_of(optimizer)
     inputs = inputs._replace(grads=setup.pick(inputs.grads))
     params = setup.pick(params)
 
     run = functools.partial(run_phases, options)
-    if why_not_fused(optimizer, params) is None:
-        run = _kernel.fusing(run)
-    else:
+    sizes = (math.prod(x.shape) for x in setup.trainable.values())
+    is_quicker_on_xla = options.is_eager and not _kernel.is_worth_a_call_without_donation(sizes)
+    if is_quicker_on_xla or why_not_fused(optimizer, params):
         run = sharding.keeping_shardings(run, params, optimizer)
+    else:
+        run = _kernel.fusing(run)
+    if rows:
+        run = sparse.on_rows(run, rows)
     return run(inputs, (params, optimizer))
 
 

@@ -29,6 +29,7 @@ class StepOptions(NamedTuple):
     structure: Structure  # of the model
     is_scaled: bool  # the gradients carry the factor of `loss_factor`, if there is one
     objective: Objective | None = None
+    is_eager: bool = False  # the caller is not under jit, and so donates nothing
 
 
 def run_phases(

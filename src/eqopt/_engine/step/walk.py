@@ -28,6 +28,7 @@ from .formula import (
     call_compressed,
     call_formula,
 )
+from .sparse import has_independent_rows
 
 
 def walk(
@@ -115,7 +116,8 @@ class _Calls:
         stacked = None
         if len(batch.names) > 1:
             stacked = tuple(isinstance(x, Mapping) for x in self._inputs)
-        call = Call(tuple(specs.items()), stacked, self._is_elementwise, self._squares, state_type)
+        takes_arrays = self._is_elementwise or self._has_rates_by_row(first)
+        call = Call(tuple(specs.items()), stacked, takes_arrays, self._squares, state_type)
 
         inputs = []
         for x in self._inputs:
@@ -131,6 +133,12 @@ class _Calls:
         leaf, factor = self._leaf(batch), self._rate_factor(batch)
         return call, Arguments(component, inputs, state, leaf, factor, salts)
 
+    def _has_rates_by_row(self, name: str) -> bool:
+        factor = self._rate_factors.get(name)
+        if factor is None or factor.size == 1 or factor.size != len(factor):
+            return False
+        return has_independent_rows(self._component, name)
+
     def _leaf(self, batch: Batch) -> Leaf:
         first = batch.names[0]
         # Constructing a module is slow, so parameters of one kind share a Leaf to copy.
@@ -144,7 +152,10 @@ class _Calls:
     def _rate_factor(self, batch: Batch) -> Array | None:
         if self._rate_factors.keys().isdisjoint(batch.names):
             return None
-        factors = [self._rate_factors.get(name, 1.0) for name in batch.names]
+        factors = []
+        for name in batch.names:
+            factor = self._rate_factors.get(name, jnp.array(1.0))
+            factors.append(self._setup.own_rows(name, factor))
         with jax.numpy_dtype_promotion("standard"):
             return together(jnp.broadcast_arrays(*factors))
 

@@ -139,8 +139,8 @@ class LazyAdam(AbstractRule[Moments]):
     """Adam for embeddings: a row whose gradient is all zero keeps its weights and moments.
 
     A row is a slice along the first axis of a layer's array. Bias correction counts the
-    parameter's updates, not the row's, as in `torch.optim.SparseAdam`. Gradients are
-    dense, so it saves no time.
+    parameter's updates, not the row's, as in `torch.optim.SparseAdam`. Under jit,
+    `descend` computes and updates only the rows that the loss looks up.
 
     Example:
         ```python
@@ -160,6 +160,9 @@ class LazyAdam(AbstractRule[Moments]):
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Moments:
         return zero_moments(param)
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf

@@ -51,6 +51,9 @@ class Adagrad(AbstractRule[AdagradState]):
         }
         return state if self.momentum is None else {**state, "ema": jnp.zeros_like(param)}
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return self.momentum is None
+
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: AdagradState, leaf: Leaf
     ) -> tuple[Tensor, AdagradState]:

@@ -68,8 +68,8 @@ class LARS(AbstractRule[LARSState]):
         self, grad: Tensor, param: Tensor, state: LARSState, leaf: Leaf
     ) -> tuple[Tensor, LARSState]:
         direction = with_decay(grad, param, self.weight_decay, leaf.decays)
-        trust = _trust_ratio(param, direction, leaf, self.trust_coefficient, self.eps)
-        step = self.learning_rate * trust * direction
+        direction = _with_trust_ratio(param, direction, leaf, self.trust_coefficient, self.eps)
+        step = self.learning_rate * direction
         step, trace = heavy_ball(state["trace"], step, self.momentum, self.nesterov)
         return param - step, {"trace": trace}
 
@@ -116,8 +116,7 @@ class LAMB(AbstractRule[Moments]):
             grad, state, leaf.count, self.b1, self.b2, self.eps, self.eps_root
         )
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)
-        trust = _trust_ratio(param, direction, leaf)
-        return param - self.learning_rate * trust * direction, state
+        return param - self.learning_rate * _with_trust_ratio(param, direction, leaf), state
 
 
 class NovoGradState(TypedDict):
@@ -174,7 +173,7 @@ class NovoGrad(AbstractRule[NovoGradState]):
         return leaf.axes.stack if slot == "nu" else None
 
 
-def _trust_ratio(
+def _with_trust_ratio(
     param: Tensor,
     direction: Tensor,
     leaf: Leaf,
@@ -182,5 +181,6 @@ def _trust_ratio(
     eps: Scalar | float = 0.0,
 ) -> Array:
     size, length = norm(param, leaf.axes.layer), norm(direction, leaf.axes.layer)
-    ratio = divide(coefficient * size, length + eps)
-    return jnp.where((size == 0) | (length == 0), 1, ratio)
+    # The ratio of the two norms would overflow where a momentum has all but faded.
+    scaled = coefficient * size * divide(direction, length + eps)
+    return jnp.where((size == 0) | (length == 0), direction, scaled)

@@ -44,6 +44,9 @@ class SGD(AbstractRule[SGDState]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> SGDState:
         return {} if self.momentum is None else {"trace": jnp.zeros_like(param)}
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return self.momentum is None
+
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: SGDState, leaf: Leaf
     ) -> tuple[Tensor, SGDState]:

@@ -26,6 +26,9 @@ class SignSGD(AbstractRule[NoSlots]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> NoSlots:
         return {}
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
+
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: NoSlots, leaf: Leaf
     ) -> tuple[Tensor, NoSlots]:

@@ -2,7 +2,15 @@
 
 from typing import Any, Self
 
-from ..._base import AbstractOptimizer, AbstractTransform, AbstractWrapper, Context, Inner, Refusals
+from ..._base import (
+    AbstractOptimizer,
+    AbstractTransform,
+    AbstractWrapper,
+    Context,
+    Inner,
+    Leaf,
+    Refusals,
+)
 from ..._math import Flag, Named
 from ..refusals import USES_LOSS
 
@@ -47,6 +55,9 @@ class Chain(AbstractWrapper[Inner]):
                 reason = f"a NaN would spoil the state of {transform.__name__} first"
                 return {**USES_LOSS, "guards": reason}
         return USES_LOSS
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         transforms = []

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from ..._base import AbstractOptimizer, AbstractWrapper, Context, Selector, selector
+from ..._base import AbstractOptimizer, AbstractWrapper, Context, Leaf, Selector, selector
 from ..._math import Flag, Named, show, some
 from ..refusals import USES_LOSS
 
@@ -82,6 +82,9 @@ class Groups(AbstractWrapper[Any]):
                 "Add rest=optimizer, or freeze them in init."
             )
         return self.evolve(inner=inner)
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         new, inner = {}, {}

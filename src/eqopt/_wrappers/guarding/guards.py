@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._base import AbstractWrapper, Context, Hyper, Inner, hyper, tracked
+from ..._base import AbstractWrapper, Context, Hyper, Inner, Leaf, hyper, tracked
 from ..._math import (
     Count,
     Flag,
@@ -124,6 +124,9 @@ class SkipNonFinite(AbstractGuard[Inner]):
     traits = ("guards", "spans_shards")
     refuses = USES_LOSS
 
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
+
 
 class LossScale(AbstractGuard[Inner]):
     """Dynamic loss scaling, which keeps small float16 gradients from underflowing.
@@ -166,6 +169,9 @@ class LossScale(AbstractGuard[Inner]):
 
     def start(self, params: Named, ctx: Context) -> Self:
         return self.evolve(loss_scale=self.init_scale)
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         params, guard, applied = super().apply(grads, params, ctx)

@@ -9,7 +9,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._base import AbstractWrapper, Hyper, Inner, Parameter, hyper, tracked
+from ..._base import AbstractWrapper, Hyper, Inner, Leaf, Parameter, hyper, tracked
 from ..._math import Count, Scalar, times
 
 # A rule's rate, perhaps in a group, but not what `Monitor` reports of a parameter so named.
@@ -66,6 +66,9 @@ class ReduceOnPlateau(AbstractWrapper[Inner]):
 
     def rate_factors(self, parameters: Mapping[str, Parameter]) -> Scalar:
         return self.plateau_scale
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
         rates = filter(_RATE.fullmatch, metrics)

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._base import AbstractWrapper, Context, Inner, Parameter, Role, Selector, as_pairs, selector
+from ..._base import (
+    AbstractWrapper,
+    Context,
+    Inner,
+    Leaf,
+    Parameter,
+    Role,
+    Selector,
+    as_pairs,
+    selector,
+)
 from ..._math import Flag, Named, is_real, is_traced, is_whole, show, widened
 from ..._math.control import held_if
 
@@ -68,6 +78,9 @@ class ScaleRates(AbstractWrapper[Inner]):
                 raise ValueError(f"ScaleRates: {key!r} matches no parameter of its own group.")
         self.rate_factors({name: ctx.parameters[name] for name in params})  # for its errors
         return self
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moved, inner, applied = ctx.run(self.inner, grads, params)

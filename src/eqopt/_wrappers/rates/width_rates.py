@@ -11,6 +11,7 @@ from ..._base import (
     Context,
     Hyper,
     Inner,
+    Leaf,
     Parameter,
     Role,
     Selector,
@@ -57,6 +58,9 @@ class ScaleRatesByWidth(AbstractWrapper[Inner]):
         for name, parameter in self._matrices({n: ctx.parameters[n] for n in params}).items():
             parameter.axes.require_known(type(self).__name__, name)
         return self
+
+    def skips_zero_rows(self, leaf: Leaf) -> bool:
+        return True
 
     def rate_factors(self, parameters: Mapping[str, Parameter]) -> Named:
         factors = {}
