@@ -56,9 +56,11 @@ class _Region(Primitive):
         return _evaluate(*arguments, **params)
 
 
-def _checkify(error: Any, enabled_errors: Any, *arguments: Any, jaxpr: Any) -> Any:
+def _checkify(*arguments: Any, jaxpr: Any) -> Any:
     """`checkify` interprets a finished jaxpr, so it has to be shown the plain equations."""
-    return checkify_jaxpr(jaxpr, enabled_errors, error, *arguments)
+    first = len(arguments) - len(jaxpr.in_avals)
+    *context, error, enabled_errors = arguments[:first]  # newer JAX passes a context first
+    return checkify_jaxpr(*context, jaxpr, enabled_errors, error, *arguments[first:])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ the rows, the dense array is dead code, and is never computed.
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -19,6 +19,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxtyping import Array, Inexact, Int
 
 from .types import Named
+
+Item = TypeVar("Item")
 
 
 class Rows(NamedTuple):
@@ -129,8 +131,7 @@ class _Interpreter:
 
     def _scan(self, params: dict[str, Any], inputs: list[_Value]) -> list[_Value]:
         """A scan whose iterations add rows to their carry gives the rows of all of them."""
-        first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
-        constants, starts, slices = inputs[:first], inputs[first:last], inputs[last:]
+        constants, starts, slices = scan_inputs(params, inputs)
 
         def iteration(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
             earlier = [_Carried() for _ in carry]
@@ -157,6 +158,15 @@ class _Interpreter:
                 rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows)
                 results.append(_Value(end, (*start.terms, *rows)))
         return results + [_Value(array) for array in stacked]
+
+
+def scan_inputs(params: dict[str, Any], inputs: list[Item]) -> tuple[list[Item], ...]:
+    """A scan's inputs as its constants, its carry, and the arrays that it goes through."""
+    if "ft_in" in params:  # newer JAX
+        constants, carry, _ = map(len, params["ft_in"].unpack())
+    else:
+        constants, carry = params["num_consts"], params["num_carry"]
+    return inputs[:constants], inputs[constants : constants + carry], inputs[constants + carry :]
 
 
 def _added_to(earlier: _Carried, value: _Value) -> list[Rows] | None:
