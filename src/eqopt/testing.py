@@ -2,9 +2,13 @@
 
 from collections.abc import Collection
 
-from ._base import AbstractOptimizer
+import tqdm
+
+from ._base import AbstractOptimizer, AbstractTransform
 from ._math.types import checked
+from ._rules.classic.sgd import SGD
 from ._testing.suite import Suite
+from ._wrappers.composing.chain import Chain
 
 __all__ = ["CHECKS", "check_optimizer"]
 
@@ -14,17 +18,19 @@ CHECKS: tuple[str, ...] = tuple(name for name in vars(Suite) if not name.startsw
 
 @checked
 def check_optimizer(
-    opt: AbstractOptimizer,
+    opt: AbstractOptimizer | AbstractTransform,
     *,
     matrices_only: bool = False,
     steps: int = 500,
     only: Collection[str] | None = None,
     skip: Collection[str] = (),
+    progress: bool = True,
 ) -> None:
     """Run an optimizer through the contract, and raise if it breaks any of it.
 
-    It takes a rule, a whole-tree rule, or a wrapper around one, and supplies what they need:
-    the value of the loss, the loss itself, or its residuals.
+    It takes a rule, a wrapper or a transform, and supplies what that needs: the value of the loss,
+    the loss itself, or its residuals. A transform runs in a `Chain` before `SGD(0.05)`. It has no
+    learning rate of its own, so `"converges"` runs for it only if `only` names that check.
 
     Args:
         opt: The optimizer, not yet initialised, with hyperparameters under which it can
@@ -33,6 +39,7 @@ def check_optimizer(
         steps: How many steps it gets to bring each loss down to a hundredth.
         only: Run just these of `CHECKS`.
         skip: Leave these out, such as `"complex"` for a rule that is real by nature.
+        progress: Show a bar with the name of the check that is running.
 
     Raises:
         AssertionError: With the name of each failed check, what it demands, and the cause.
@@ -48,13 +55,19 @@ def check_optimizer(
         raise ValueError(
             f"There is no check called {unknown[0]!r}. The checks are: {', '.join(CHECKS)}."
         )
+    class_name = type(opt).__name__
+    if isinstance(opt, AbstractTransform):
+        opt = Chain(opt, SGD(0.05))
+        skip = [*skip, "converges"] if only is None else skip
+    names = [name for name in (CHECKS if only is None else only) if name not in skip]
+
     suite, failures = Suite(opt, matrices_only, steps), {}
-    for name in CHECKS if only is None else only:
-        if name not in skip:
-            try:
-                getattr(suite, name)()
-            except Exception as error:
-                failures[name] = error
+    for name in (bar := tqdm.tqdm(names, class_name, unit="check", disable=not progress)):
+        bar.set_postfix_str(name)
+        try:
+            getattr(suite, name)()
+        except Exception as error:
+            failures[name] = error
     if failures:
         reports = (
             f"\n{name}: {getattr(suite, name).__doc__}\n    "
@@ -62,5 +75,5 @@ def check_optimizer(
             for name, error in failures.items()
         )
         raise AssertionError(
-            f"{type(opt).__name__} fails {len(failures)} of the checks.\n" + "\n".join(reports)
+            f"{class_name} fails {len(failures)} of the checks.\n" + "\n".join(reports)
         ) from next(iter(failures.values()))

@@ -71,8 +71,8 @@ def test_selectors_that_pick_nothing():
         trained_names(Net(), frozen=("gain", "haed.*"))
     with pytest.raises(ValueError, match="matches no parameter"):
         trained_names(mlp(), trainable=eqx.nn.Embedding)
-    with pytest.raises(TypeError, match="not a mask"):
-        trained_names(Net(), frozen=lambda m: jax.tree.map(lambda x: x.ndim > 1, m))
+    with pytest.raises(TypeError, match="not new values"):
+        trained_names(Net(), frozen=lambda m: jax.tree.map(lambda x: 2 * x, m))
     with pytest.raises(TypeError, match="not a selector"):
         eqopt.AdamW(0.1, no_decay=Net())
 

@@ -6,7 +6,7 @@ from typing_extensions import TypeVar
 
 from .._engine.step.context import StepContext, mixed_dtypes
 from .._engine.step.returns import checked_apply
-from .._math import Count, Flag, Named, select
+from .._math import Count, Flag, Named, described, select
 from .._protocol.component import Outcome, overrides
 from .._protocol.context import Context
 from .._protocol.nesting import children, having
@@ -70,7 +70,7 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         for inner in self.inner.values() if is_grouped else [self.inner]:  # pyright: ignore[reportAttributeAccessIssue]
             if not isinstance(inner, AbstractOptimizer):
                 raise TypeError(
-                    f"{type(self).__name__}'s inner must be an optimizer, not {_described(inner)}."
+                    f"{type(self).__name__}'s inner must be an optimizer, not {described(inner)}."
                 )
         for tag, refusal in self._refusals().items():
             for component in self.within(tag):
@@ -133,7 +133,3 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         else:
             reason, fix = refusal, f"Use {name} without {outer}."
         return f"{name} cannot go inside {outer}: {reason}. {fix}"
-
-
-def _described(x: object) -> str:
-    return f"{x.__name__} (the class)" if isinstance(x, type) else type(x).__name__

@@ -23,6 +23,15 @@ def show(value: object) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
 
+def described(value: object) -> str:
+    """What was given in place of an optimizer or a transform."""
+    if isinstance(value, type):
+        return f"{value.__name__} (the class)"
+    if isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update"):
+        return "an optax transformation (eqopt.FromOptax(tx) makes an optimizer of one)"
+    return type(value).__name__
+
+
 def some(names: Iterable[str]) -> str:
     """The first few names, and how many more there are."""
     names = list(names)

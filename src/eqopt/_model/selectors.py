@@ -17,12 +17,13 @@ from .parameter import Parameter
 from .paths import Flat, Site, Use
 
 Selector: TypeAlias = str | type | Role | Callable[[Any], Any] | Collection[Any] | eqx.Module | None
-"""A glob on names, a module class, a `Role`, a function as for `eqx.tree_at`, a tree of
-booleans shaped like the model, or a tuple of them, which is their union. `None` picks nothing."""
+"""A name or a glob, a module class, a `Role`, a function as for `eqx.tree_at`, a tree of booleans
+shaped like the model or a function that returns one, or a tuple of these, which is their union.
+`None` picks nothing."""
 
 _FORMS = (
-    "Use a glob ('head.*'), a module class, an eqopt.Role, a function (lambda m: m.head), "
-    "a tree of booleans shaped like the model, or a tuple of them."
+    "Use a name ('head'), a glob ('*.bias'), a module class, an eqopt.Role, "
+    "a function (lambda m: m.head), a tree of booleans shaped like the model, or a tuple of them."
 )
 
 
@@ -156,12 +157,18 @@ class Catalogue:
             case type():
                 return {name for name, site in sites if _lies_in(site, selector)}
             case str():
-                names = {name for name, site in sites if _fits(site, selector)}
+                names = self._named(selector) or self._named(f"{selector}.*")
             case _:
-                names = self._call(selector, label)
+                picked = self._call(selector, label)
+                if isinstance(picked, _Mask):
+                    return self._masked(picked, label)
+                names = picked
         if not names:
             raise self._no_match(selector, label)
         return names
+
+    def _named(self, glob: str) -> set[str]:
+        return {name for name, site in self._sites.items() if _fits(site, glob)}
 
     def _reuse(self, selection: Selection, label: str) -> set[str]:
         if unseen := sorted(self.candidates.keys() - selection.among):
@@ -192,26 +199,30 @@ class Catalogue:
             )
         return {name for name, flag in found.items() if any(flag)}
 
-    def _call(self, function: Callable[[Any], Any], label: str) -> set[str]:
-        marked = self.model.rebuild(
-            {site.path: _Marker(site.name, np.shape(leaf)) for site, leaf in self.model}
-        )
+    def _call(self, function: Callable[[Any], Any], label: str) -> set[str] | _Mask:
+        """The names in the parts of the model that a function returns, or else its mask."""
+        markers = {site.path: _Marker(site.name, np.shape(leaf)) for site, leaf in self.model}
+        # A function that makes a mask may need real arrays, and so fail on the markers.
+        with contextlib.suppress(Exception):
+            picked = function(self.model.rebuild(markers))
+            if all(isinstance(leaf, _Marker) for leaf in jax.tree.leaves(picked)):
+                names = {marker.name for site, marker in Flat(picked) if not _comes_along(site)}
+                return names & self.candidates.keys()
+
+        others = [site.path for site, _ in self.model if site.name not in self.candidates]
         try:
-            picked = function(marked)
+            flags = function(self.model.rebuild(dict.fromkeys(others)))
         except Exception as error:
             raise TypeError(
                 f"{label}: {show(function)} could not pick from the model ({error}). {_FORMS}"
             ) from error
-        if not all(isinstance(leaf, _Marker) for leaf in jax.tree.leaves(picked)):
+        leaves = jax.tree.leaves(flags)
+        if not leaves or leaves[0] is flags or not all(map(_is_boolean, leaves)):
             raise TypeError(
-                f"{label}: a function must return parts of the model, as for "
-                f"eqx.tree_at (lambda m: m.head), not a mask or new values. {_FORMS}"
+                f"{label}: a function must return parts of the model, as for eqx.tree_at "
+                f"(lambda m: m.head), or a tree of booleans, not new values. {_FORMS}"
             )
-        return {
-            marker.name
-            for site, marker in Flat(picked)
-            if marker.name in self.candidates and not _comes_along(site)
-        }
+        return as_selector(flags, label)
 
 
 @dataclasses.dataclass(frozen=True)

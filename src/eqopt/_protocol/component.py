@@ -8,23 +8,26 @@ import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Hashable, Mapping, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
+import wadler_lindig as wl
 from jaxtyping import Array
 
 from .._math import Count, Flag, Named, Scalar, Tensor, is_traced, own_copy
 from .._math.types import State
 from .._model.axes import Axes
 from .._model.parameter import Parameter
+from . import habits
 from .context import Context
 from .fields import altered, tracked_keys
 from .hyper import domains
 from .leaf import Leaf
-from .settings import Kind, Meta, check_arguments, check_declarations, shown_arguments
+from .printing import call_doc, printed, shown_arguments
+from .settings import Kind, Meta, check_arguments, check_declarations
 from .setup import Setup
 from .state_types import state_argument
 from .tags import NEEDS, TRAITS, Need, Tag, Trait, check_tags
@@ -232,6 +235,13 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         return vars(self)["weight_decay"] if "weight_decay" in domains(self) else None
 
     @hook
+    def shown_arguments(self) -> Sequence[tuple[str | None, Any]]:
+        """The `(name, value)` pairs that `print` shows. A name of `None` is left out."""
+        fields = shown_arguments(self)
+        inner = [(None, value) for name, value in fields if name == "inner"]
+        return inner + [(name, value) for name, value in fields if name != "inner"]
+
+    @hook
     def has_pending_gradients(self) -> Flag:
         """Whether it holds gradients that no update has used yet.
 
@@ -271,6 +281,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
             cls._state_type = state_argument(ours)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        habits.check_keywords(cls, kwargs)
         # The defaults are filled in here, so that a subclass may have an __init__ of its own.
         self = super().__new__(cls, *args, **kwargs)
         for field in dataclasses.fields(cls):
@@ -286,15 +297,24 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         check_tags(f"{type(self).__name__}.traits", self.traits, TRAITS)
 
     def __repr__(self) -> str:
-        items = shown_arguments(self)
+        return printed(self)
+
+    def __pdoc__(self, **_: Any) -> Any:
+        """How Equinox's pretty printer shows it."""
+        items = self.shown_arguments()
         if is_initialised(self) and (arrays := sum(map(len, setup_of(self).specs.values()))):
-            items.append(f"state=<{arrays} arrays>")
-        return f"{type(self).__name__}({', '.join(items)})"
+            items = [*items, ("state", wl.TextDoc(f"<{arrays} arrays>"))]
+        return call_doc(self, items)
 
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            found = object.__getattribute__(self, name)
+            try:
+                found = object.__getattribute__(self, name)
+            except AttributeError as error:
+                if name not in habits.ATTRIBUTES:
+                    raise
+                raise AttributeError(f"{error}. {habits.ATTRIBUTES[name]}") from None
             if not isinstance(found, types.MethodType) or found.__self__ is not self:
                 return found
             # Equinox makes a PyTree of each bound method, and flattens the whole module to check

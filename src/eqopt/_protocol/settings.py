@@ -14,6 +14,7 @@ from jaxtyping import ArrayLike
 from .._math import Count, Scalar, Tree, cast, is_array, is_numeric, is_traced, show
 from .fields import altered, arguments, comparable, is_selector, is_static, label_of, tracked
 from .hyper import Domain, FunctionSchedule, domains, required_hyper
+from .printing import call_doc, printed, shown_arguments
 
 if TYPE_CHECKING:
     # Only a metaclass can tell a type checker which fields a constructor takes and needs.
@@ -42,7 +43,10 @@ class AbstractSetting(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGene
         check_arguments(self)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(shown_arguments(self))})"
+        return printed(self)
+
+    def __pdoc__(self, **_: Any) -> Any:
+        return call_doc(self, shown_arguments(self))
 
     def _check_together(self) -> None:
         """Check what no single field can, on construction and in `replace`."""
@@ -154,9 +158,3 @@ def check_together(module: Any) -> None:
             )
     if isinstance(module, AbstractSetting):
         module._check_together()
-
-
-def shown_arguments(module: Any) -> list[str]:
-    """`name=value` for each public argument of the constructor."""
-    names = [field.name for field in arguments(module) if not field.name.startswith("_")]
-    return [f"{name}={show(getattr(module, name))}" for name in names]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._math import is_array, own_copy, placed_like
+from ..._protocol import habits
 from ..._protocol.component import AnyComponent, Component, is_initialised
 from ..._protocol.fields import altered, arguments, label_of
 from ..._protocol.hyper import domains
@@ -156,6 +157,8 @@ def _explain_unknown(name: str, scope: list[_Owner]) -> NoReturn:
     known = sorted({known_name for owner in scope for known_name in domains(owner.module)})
     guesses = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {guesses[0]}?" if guesses else ""
+    if name in habits.KEYWORDS:
+        hint = f" {habits.KEYWORDS[name]}"
     groups = sorted({owner.group for owner in scope})
     where = "" if "" in groups else f" in group {', '.join(map(repr, groups))}"
     raise TypeError(

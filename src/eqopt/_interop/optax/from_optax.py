@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
+import wadler_lindig as wl
 from jaxtyping import PyTree
 
 from ..._base import (
@@ -124,5 +125,5 @@ class FromOptax(AbstractTreeRule):
         carried = super().carry_from(old, fresh, changed)
         return carried.evolve(_shared=carried._shared | own)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(<optax>, needs_loss={self.needs_loss})"
+    def shown_arguments(self) -> list[tuple[str | None, Any]]:
+        return [(None, wl.TextDoc("<optax>")), ("needs_loss", self.needs_loss)]

@@ -11,7 +11,7 @@ from ..._base import (
     Leaf,
     Refusals,
 )
-from ..._math import Flag, Named
+from ..._math import Flag, Named, described
 from ..refusals import USES_LOSS
 
 
@@ -36,14 +36,10 @@ class Chain(AbstractWrapper[Inner]):
     def __init__(self, *parts: *tuple[*tuple[AbstractTransform[Any], ...], Inner]):
         transforms = tuple(part for part in parts[:-1] if isinstance(part, AbstractTransform))
         if len(transforms) != len(parts) - 1 or not isinstance(parts[-1], AbstractOptimizer):
-            names = (
-                part.__name__ + " (the class)" if isinstance(part, type) else type(part).__name__
-                for part in parts
-            )
             raise TypeError(
                 "Chain takes any number of transforms and then exactly one optimizer, as in "
                 f"Chain(ClipByGlobalNorm(1.0), Adam(1e-3)), "
-                f"but got: {', '.join(names) or 'nothing'}."
+                f"but got: {', '.join(map(described, parts)) or 'nothing'}."
             )
         self.inner = parts[-1]
         self.transforms = transforms
@@ -67,5 +63,5 @@ class Chain(AbstractWrapper[Inner]):
         params, inner, applied = ctx.run(self.inner, grads, params)
         return params, self.evolve(transforms=tuple(transforms), inner=inner), applied
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, (*self.transforms, self.inner)))})"
+    def shown_arguments(self) -> list[tuple[str | None, Any]]:
+        return [(None, x) for x in (*self.transforms, self.inner)]

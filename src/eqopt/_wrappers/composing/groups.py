@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from ..._base import AbstractOptimizer, AbstractWrapper, Context, Leaf, Selector, selector
-from ..._math import Flag, Named, show, some
+from ..._math import Flag, Named, described, some
 from ..refusals import USES_LOSS
 
 _ONE_COUNT = "the groups would no longer share one count"
@@ -45,18 +45,19 @@ class Groups(AbstractWrapper[Any]):
         **groups: tuple[Selector, AbstractOptimizer],
     ):
         for name, group in groups.items():
-            if not (
-                isinstance(group, tuple | list)
-                and len(group) == 2
-                and isinstance(group[1], AbstractOptimizer)
-            ):
+            if not isinstance(group, tuple | list) or len(group) != 2 or hasattr(group, "update"):
                 raise TypeError(
-                    f"Group {name} must be a pair, (selector, optimizer), not {show(group)}."
+                    f"Group {name} must be a pair, (selector, optimizer), not {described(group)}."
+                )
+            if not isinstance(group[1], AbstractOptimizer):
+                raise TypeError(
+                    f"Group {name} must be a pair, (selector, optimizer), but it ends in "
+                    f"{described(group[1])}."
                 )
             if "/" in name:
                 raise ValueError(f"A group's name cannot hold a slash, as {name!r} does.")
         if not isinstance(rest, AbstractOptimizer | None):
-            raise TypeError(f"rest must be an optimizer, with no selector, not {show(rest)}.")
+            raise TypeError(f"rest must be an optimizer, with no selector, not {described(rest)}.")
         if not groups and rest is None:
             raise TypeError("Groups needs at least one name=(selector, optimizer).")
         self.inner = {name: opt for name, (_, opt) in groups.items()} | (
@@ -93,10 +94,11 @@ class Groups(AbstractWrapper[Any]):
             new |= own
         return new, self.evolve(inner=inner), True
 
-    def __repr__(self) -> str:
-        items = [f"{name}=({show(x)}, {self.inner[name]!r})" for name, x in self._groups()]
-        items += [f"rest={self.inner['rest']!r}"] if "rest" in self.inner else []
-        return f"{type(self).__name__}({', '.join(items)})"
+    def shown_arguments(self) -> list[tuple[str | None, Any]]:
+        items: list = [(name, (chosen, self.inner[name])) for name, chosen in self._groups()]
+        if "rest" in self.inner:
+            items.append(("rest", self.inner["rest"]))
+        return items
 
     def _groups(self) -> list[tuple[str, Any]]:
         return [(label.removeprefix("Group "), x) for label, x in self._selectors]

@@ -91,9 +91,8 @@ class ScaleRates(AbstractWrapper[Inner]):
                 moved[name] = held_if(factor == 0, params[name], moved[name])
         return moved, self.evolve(inner=inner), applied
 
-    def __repr__(self) -> str:
-        pairs = ", ".join(f"{key!r}: {show(x)}" for key, x in self.factors.items())
-        return f"{type(self).__name__}({self.inner!r}, {{{pairs}}})"
+    def shown_arguments(self) -> list[tuple[str | None, Any]]:
+        return [(None, self.inner), (None, self.factors)]
 
     def _matches(self) -> list[tuple[str, Any, Any]]:
         pairs = zip(sorted(self.factors), self._selectors, strict=True)

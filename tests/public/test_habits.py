@@ -1,0 +1,106 @@
+"""What a newcomer from optax or PyTorch types first, and what they see."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import eqopt
+from eqopt import SGD, AdamW, Chain, Groups, Role
+
+MODEL = {
+    "body": eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)),
+    "head": eqx.nn.Linear(2, 1, key=jax.random.key(1)),
+    "header": jnp.ones(1),
+}
+TX = optax.clip(1.0)
+
+
+@pytest.mark.parametrize(
+    ("habit", "answer"),
+    [
+        (lambda: AdamW(lr=1e-3), "learning_rate="),
+        (lambda: AdamW(1e-3, betas=(0.9, 0.99)), "b1= and b2="),
+        (lambda: AdamW(1e-3, mask=MODEL), "no_decay=.*opposite"),
+        (lambda: eqopt.AddDecayedWeights(0.1, mask=MODEL), "no_decay="),
+        (lambda: AdamW(1e-3).replace(lr=0.1), "learning_rate="),
+        (lambda: Chain(TX, SGD(0.1)), "FromOptax"),
+        (lambda: Chain(eqopt.ClipByValue(1), TX), "FromOptax"),
+        (lambda: eqopt.MultiSteps(TX, 2), "FromOptax"),
+        (lambda: Groups(head=("head", TX)), "FromOptax"),
+        (lambda: Groups(rest=TX), "FromOptax"),
+    ],
+)
+def test_another_librarys_argument_is_answered_with_ours(habit, answer):
+    with pytest.raises(TypeError, match=answer):
+        habit()
+
+
+@pytest.mark.parametrize(("name", "answer"), [("update", "opt.step"), ("zero_grad", "descend")])
+def test_another_librarys_method_is_answered_with_ours(name, answer):
+    with pytest.raises(AttributeError, match=answer):
+        getattr(eqopt.SkipNonFinite(SGD(0.1)), name)
+
+
+def test_a_class_may_have_such_a_name_for_itself():
+    class Masked(SGD):
+        mask: eqopt.Selector = eqopt.selector()
+
+    assert Masked(0.1, mask="head").mask == "head"
+    assert "mask" in Groups(mask=("head", SGD(0.1))).inner
+
+
+def frozen_by(selector):
+    opt = SGD(0.1, momentum=0.9).init(MODEL, frozen=selector)
+    return {*SGD(0.1, momentum=0.9).init(MODEL).state["trace"]} - {*opt.state["trace"]}
+
+
+def test_a_name_selects_everything_under_it():
+    assert frozen_by("head") == {"head.weight", "head.bias"}
+    assert frozen_by("*.layers.1") == {"body.layers.1.weight", "body.layers.1.bias"}
+    with pytest.raises(ValueError, match="matches no parameter"):
+        frozen_by("hea")
+
+
+@pytest.mark.parametrize(
+    "is_matrix",
+    [lambda x: x.ndim > 1, lambda x: eqx.is_array(x) and jnp.ndim(x) == 2 and x.size > 0],
+)
+def test_a_function_may_return_a_mask(is_matrix):
+    weights = {"head.weight", "body.layers.0.weight", "body.layers.1.weight"}
+    assert frozen_by(lambda model: jax.tree.map(is_matrix, model)) == weights
+
+
+def test_print_shows_the_nesting_within_100_columns():
+    rate = eqopt.schedules.WarmupCosine(3e-4, 100, 1000)
+    groups = Groups(head=("head", SGD(0.5)), rest=AdamW(rate, no_decay=(Role.BIAS, Role.NORM)))
+    lines = str(eqopt.MultiSteps(Chain(eqopt.ClipByValue(1.0), groups), 4)).splitlines()
+    assert lines[:5] == [
+        "MultiSteps(",
+        "    Chain(",
+        "        ClipByValue(max_delta=1),",
+        "        Groups(",
+        "            head=('head', SGD(learning_rate=0.5, momentum=None, nesterov=False)),",
+    ]
+    preset = eqopt.presets.transformer(1000, head="head").init(MODEL)
+    assert max(map(len, lines + str(preset).splitlines())) <= 100
+
+
+class Forgetful(eqopt.AbstractTransform):
+    elementwise = True
+
+    def update_leaf(self, grad, param, state, leaf):
+        return grad / jnp.abs(grad).max(initial=0), state
+
+
+def test_check_optimizer_takes_a_transform_and_shows_its_progress(capsys):
+    eqopt.testing.check_optimizer(eqopt.ClipByValue(1.0), only=["edge_cases", "elementwise"])
+    assert "2/2" in capsys.readouterr().err
+    with pytest.raises(AssertionError, match="Forgetful fails 2"):
+        eqopt.testing.check_optimizer(Forgetful(), only=["edge_cases", "elementwise"])
+
+
+@pytest.mark.slow
+def test_a_transform_with_state_passes_every_check():
+    eqopt.testing.check_optimizer(eqopt.Ema(0.5))
