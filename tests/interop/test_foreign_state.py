@@ -287,7 +287,7 @@ def test_what_pytorch_has_no_place_for_is_an_error():
     for opt, words in [
         (waiting, "right after an update"),
         (eqopt.Chain(eqopt.Ema(0.5), eqopt.SGD(0.1)).init(PARAMS), "state of Ema"),
-        (eqopt.ScaleRates(eqopt.SGD(0.1), {"a": [1, 2]}).init(PARAMS), "different rates"),
+        (eqopt.ScaleRates(eqopt.SGD(0.1), {"a": [1, 2]}).init(PARAMS), "several learning rates"),
         (eqopt.Adagrad(0.1, momentum=0.5).init(PARAMS), "ema of a"),
     ]:
         with pytest.raises(TypeError, match=words):

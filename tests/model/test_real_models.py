@@ -396,7 +396,7 @@ def test_master_params_widens_frozen_weights_and_leaves_the_rest():
 
 def test_a_wrong_master():
     half = cast(mlp(width=2), jnp.bfloat16)
-    with pytest.raises(ValueError, match="not master, rounded"):
+    with pytest.raises(ValueError, match="must be master cast"):
         SGD(0.1).init(half, master=mlp(width=2, seed=1))
     with pytest.raises(TypeError, match="master is not shaped like the model"):
         SGD(0.1).init(half, master=mlp(width=3))

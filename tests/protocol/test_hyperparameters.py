@@ -124,7 +124,7 @@ def test_replace_reaches_through_wrappers_and_groups():
 def test_replace_refuses_a_value_that_only_init_reads():
     template = eqopt.LossScale(eqopt.SGD(0.1))
     assert template.replace(init_scale=8).init(ONE).metrics()["loss_scale"] == 8
-    with pytest.raises(TypeError, match="init alone"):
+    with pytest.raises(TypeError, match="only by init"):
         template.init(ONE).replace(init_scale=8)
 
 

@@ -176,7 +176,11 @@ FAULTS = [
     ("noise", "while it is traced", Rule(lambda g, _: g + np.random.rand(*g.shape).astype("f"))),
     ("elementwise", "only the others", Elementwise(lambda g, _: g / jnp.maximum(1, abs(g).max()))),
     ("elementwise", "under Normalise", eqopt.Chain(Normalise(), Rule())),
-    ("elementwise", "a count by row", Elementwise(lambda g, x: jax.lax.cond(x.count, abs, abs, g))),
+    (
+        "elementwise",
+        "its own learning rate",
+        Elementwise(lambda g, x: jax.lax.cond(x.count, abs, abs, g)),
+    ),
 ]
 
 

@@ -153,11 +153,11 @@ class AbstractOptimizer(AbstractStateful):
         setup_of(self)
         if not having(self, "listens"):
             raise TypeError(
-                f"No part of this {type(self).__name__} listens to observe. "
+                f"Nothing in this {type(self).__name__} uses the value given to observe. "
                 "Wrap the optimizer in eqopt.ReduceOnPlateau."
             )
         if not is_real(value) or jnp.shape(value) not in ((), jnp.shape(self.count)):
-            raise TypeError(f"observe takes a scalar, a real one, not {show(value)}.")
+            raise TypeError(f"observe takes a scalar that is real, not {show(value)}.")
 
         def tell(_: str, component: Component) -> Component:
             if not overrides(component, "listen"):

@@ -54,7 +54,9 @@ def with_master(component: AnyComponent, params: Named, master: Named) -> AnyCom
         if not is_traced((rounded, half)) and jnp.any(rounded != half):
             unlike.append(name)
     if unlike:
-        raise ValueError(f"The model is not master, rounded to the nearest: see {some(unlike)}.")
+        raise ValueError(
+            f"The model must be master cast to half precision, but it differs in {some(unlike)}."
+        )
     return with_setup(component, remainders=remainders)
 
 

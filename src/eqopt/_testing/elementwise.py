@@ -52,6 +52,8 @@ def _check(template: Any, name: str) -> None:
     try:
         found, expected = run(w * abs(factor), grads * factor[None]), run(w, grads)
     except (TypeError, ValueError) as error:
-        raise AssertionError(f"{name} fails on a rate and a count by row: {error}") from error
+        raise AssertionError(
+            f"{name} fails when each row has its own learning rate and count: {error}"
+        ) from error
     what = f"entries under {name}, when only the others changed"
     require_close({"w": np.asarray(found)[_KEPT]}, {"w": np.asarray(expected)[_KEPT]}, what, 1e-6)

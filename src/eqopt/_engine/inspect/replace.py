@@ -181,7 +181,7 @@ def _prepared(component: Component, module: Any, name: str, value: Any) -> Any:
     if not is_initialised(component):
         return value
     if domain.initial:
-        raise TypeError(f"{label} is read by init alone, so replacing it now would do nothing.")
+        raise TypeError(f"{label} is used only by init, so replacing it now would do nothing.")
 
     def as_leaf(x: Any) -> Any:
         x = own_copy(x)

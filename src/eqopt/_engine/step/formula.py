@@ -126,9 +126,9 @@ def _call_by_layer(formula: Formula, call: Call, arguments: Arguments, factor: A
     slot_axis = {slot: spec.axes.index(axis) for slot, spec in call.specs if axis in spec.axes}
     if axis not in leaf.axes.stack or len(slot_axis) < len(state):
         raise BrokenFormulaError(
-            f"{type(arguments.component).__name__} is not elementwise, so the rate of {NAME} may "
-            "vary only along stack axes, which each slot must have too. Declare them with "
-            "init(model, axes=...)."
+            f"{type(arguments.component).__name__} is not elementwise, so the learning rate of "
+            f"{NAME} may vary only along stack axes, which each slot must have too. Declare them "
+            "with init(model, axes=...)."
         )
 
     def split(x: Array, at: int = axis) -> Array:

@@ -103,7 +103,7 @@ def _settings(name: str, rule: Any, factor: np.ndarray, stack: list[Component]) 
     """PyTorch's settings for one parameter, with the factors and the decay that others add."""
     peer, now = peer_of(rule), scheduled(rule, rule.count)
     if factor.min() != factor.max():
-        raise TypeError(f"The entries of {name} have different rates, and PyTorch has one.")
+        raise TypeError(f"{name} has several learning rates, and PyTorch allows only one.")
     decay = _decay(now, name)
     for component in stack:
         if built_in(component, ["AddDecayedWeights"]) and name in setup_of(component).trainable:

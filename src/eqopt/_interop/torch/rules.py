@@ -181,7 +181,7 @@ def to_torch(name: str, rule: Any, slots: Arrays, group: Mapping, age: np.ndarra
     keys, setup = _keys(rule, name), setup_of(rule)
     parameter = setup.parameters[name]
     if age.min() != age.max():
-        raise TypeError(f"The rows of {name} have different ages, and PyTorch keeps one step.")
+        raise TypeError(f"{name} has a step count for each row, and PyTorch keeps only one.")
     if parameter.dtype.kind == "c" and any(x.dtype.kind != "c" for x in slots.values()):
         raise TypeError(f"{name} is complex, and PyTorch keeps moments for each of its two parts.")
     step, has_step = int(age.max()), _kind(rule) not in _WITHOUT_STEP

@@ -15,7 +15,7 @@ def _as_axes(axes: Hashable | Iterable[Hashable]) -> tuple[Hashable, ...]:
 
 
 class Distributed(AbstractWrapper[Inner]):
-    """Keep the devices of `pmap` or `shard_map` in step. It goes outside all other parts.
+    """Keep the devices of `pmap` or `shard_map` in step. It goes outside all other wrappers.
 
     Hand `step` each device's gradient of its own loss, and `descend` that loss. Under
     `check_vma=True`, also pass `step` the loss as `value=`, whose type tells whether JAX has summed
@@ -25,9 +25,10 @@ class Distributed(AbstractWrapper[Inner]):
         replicas: Axes along which devices hold the same weights and other data. The loss and
             its gradients are averaged over them, by `weight=` if that is given.
         shards: Axes along which devices hold other parts of the weights. Norms and decisions
-            to skip are taken across them. A parameter that all hold counts once: its type
-            tells under `check_vma=True`, and otherwise its weights and gradient being equal
-            on all of them. Only parts that are right under this may go inside.
+            to skip are taken across them. A parameter that every device holds whole is
+            counted once. It is recognised by its type under `check_vma=True`, and otherwise by
+            having equal weights and gradients everywhere. An optimizer that would be wrong on a
+            shard is refused inside.
 
     Example:
         ```python
