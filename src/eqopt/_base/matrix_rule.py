@@ -81,7 +81,7 @@ class AbstractMatrixRule(AbstractRule[State]):
                 f"{name} updates matrices, and this parameter ({leaf.role!r}, shape "
                 f"{axes.shape}) is not one. Give the others a rule of their own:\n"
                 f"    Groups(hidden=(Role.MATRIX, {name}(...)), rest=AdamW(3e-4))\n"
-                "For arrays that no layer owns, pass trace= to init, so that it can tell their roles."
+                "For arrays that no layer owns, pass trace= to init, which then tells their roles."
             )
         if not axes.known and self.outputs_last is not None:
             *stack, first, second = range(len(axes.shape))
