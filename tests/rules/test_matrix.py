@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import eqopt
+from eqopt._math.platforms import cpu_form
 from tests import matrix_references as references
 from tests.support import (
     assert_close,
@@ -294,7 +295,9 @@ def test_preconditioners_change_on_schedule_only(rule, slot):
 def equations(jaxpr, into_branches):
     for equation in jaxpr.eqns:
         yield equation
-        if into_branches or equation.primitive.name != "cond":
+        if on_cpu := cpu_form(equation):
+            yield from equations(on_cpu.jaxpr, into_branches)
+        elif into_branches or equation.primitive.name != "cond":
             for value in jax.tree.leaves(equation.params):
                 if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
                     yield from equations(inner, into_branches)

@@ -10,7 +10,11 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from .._math.control import LANDMARK
+from .._math.platforms import cpu_form
 from .operations import Expression, block_size, expression, is_scalar, name_of
+
+# Calls that are always inlined. A cond is one only if it chooses the platform.
+_TRANSPARENT = {"custom_jvp_call", "cond", LANDMARK + "skippable"}
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -74,7 +78,7 @@ class Graph:
         if known := all(scalars) and self._shared.get((id(equation), inputs)):
             return known
         if body is not None:
-            skipped = equation.params.get("cond_nconsts", 0)
+            skipped = 1 if name == "cond" else equation.params.get("cond_nconsts", 0)
             outputs = self._inline(body, inputs[skipped:], _passes_on(name, runs_once))
         else:
             self.steps.append(step := Step(len(self.steps), equation, name, found, inputs))
@@ -93,6 +97,8 @@ class Graph:
         body = {
             "jit": params.get("jaxpr"),
             "custom_jvp_call": params.get("call_jaxpr"),
+            "cond": cpu_form(equation),
+            LANDMARK + "skippable": params.get("jaxpr"),
             LANDMARK + "in_turn": params.get("jaxpr"),
             "while": params.get("body_jaxpr") if runs_once else None,
         }.get(name)
@@ -102,10 +108,10 @@ class Graph:
         else:
             within = _passes_on(name, runs_once)
             can_fuse = all(self._about(x, within)[-1] for x in body.jaxpr.eqns)
-            body = body if can_fuse or name == "custom_jvp_call" else None
+            body = body if can_fuse or name in _TRANSPARENT else None
         return self._facts.setdefault(id(equation), (name, found, body, scalars, can_fuse))
 
 
 def _passes_on(name: str, runs_once: bool) -> bool:
     """Whether the next loop within is that of `in_turn`, which the kernel has no need of."""
-    return name == LANDMARK + "in_turn" or (runs_once and name == "custom_jvp_call")
+    return name == LANDMARK + "in_turn" or (runs_once and name in _TRANSPARENT)

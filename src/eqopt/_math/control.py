@@ -11,6 +11,8 @@ from jax import lax
 from jax.core import eval_jaxpr
 
 from .arrays import is_traced
+from .jaxprs import equations_within
+from .platforms import per_platform
 from .types import Flag, Tree
 
 LANDMARK = "eqopt_"
@@ -39,24 +41,32 @@ def held_if(is_held: Any, old: Any, new: Any) -> Any:
 held_if.defjvp(lambda primals, tangents: (held_if(*primals), tangents[2]))
 
 
-def run_if(flag: Flag, body: Callable[[Tree], Tree], carry: Tree) -> Tree:
-    """`body(carry)` if `flag` is set and otherwise `carry`, without copying it."""
+def run_if(
+    flag: Flag, body: Callable[[Tree], Tree], carry: Tree, *, is_usual: bool = False
+) -> Tree:
+    """`body(carry)` if `flag` is set and otherwise `carry`, without copying it.
+
+    `is_usual` says that the flag is nearly always set. An accelerator then runs the body in any
+    case and selects the result, because a branch would make it wait for the host.
+    """
     if not is_traced(flag):
         return body(carry) if flag else carry
     leaves, treedef = jax.tree.flatten(carry)
 
-    def flat_body(leaves: list) -> list:
+    @landmark  # as one call, which each platform's form can repeat without tracing it again
+    def skippable(leaves: list) -> list:
         return treedef.flatten_up_to(body(treedef.unflatten(leaves)))
 
     # Under shard_map, a loop's carry must vary across devices as its result does.
-    widened = [_varying_like(x, jax.typeof(flag)) for x in leaves]
+    widened = [varying_like(x, jax.typeof(flag)) for x in leaves]
     while True:
-        leaves, traced = widened, jax.make_jaxpr(flat_body)(widened)
-        widened = list(map(_varying_like, leaves, traced.out_avals))
+        leaves, traced = widened, jax.make_jaxpr(skippable)(widened)
+        widened = list(map(varying_like, leaves, traced.out_avals))
         if all(map(operator.is_, widened, leaves)):
             break
+    selects = is_usual and _can_run_in_vain(traced.jaxpr)
     # All that the body closes over becomes an argument, as a custom derivative requires.
-    return treedef.unflatten(_run_once_or_never(traced.jaxpr, flag, traced.consts, leaves))
+    return treedef.unflatten(_run_once_or_never(traced.jaxpr, selects, flag, traced.consts, leaves))
 
 
 def while_loop(
@@ -70,28 +80,44 @@ def while_loop(
     return lax.while_loop(keep_going, body, carry)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _run_once_or_never(jaxpr: Any, flag: Any, consts: list, carry: list) -> list:
-    # XLA updates a loop's buffers in place, but copies those that pass through a cond.
-    def once(loop: tuple) -> tuple:
-        return jnp.zeros_like(loop[0]), _evaluate(jaxpr, consts, loop[1])
+def varying_like(x: Any, aval: Any) -> Any:
+    """Under shard_map, `x` typed as varying along every mesh axis that `aval` varies along."""
+    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
-    return lax.while_loop(lambda loop: loop[0], once, (flag, carry))[1]
+
+def _can_run_in_vain(jaxpr: Any) -> bool:
+    """Whether it is harmless on any input: it cannot print, raise or loop for ever."""
+    names = {equation.primitive.name for equation in equations_within(jaxpr)}
+    return not jaxpr.effects and names.isdisjoint({"while", "pure_callback"})
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_once_or_never(jaxpr: Any, selects: bool, flag: Any, consts: list, carry: list) -> list:
+    def as_loop() -> list:
+        # On a CPU, XLA updates a loop's buffers in place, but copies those that pass a cond.
+        def once(loop: tuple) -> tuple:
+            return jnp.zeros_like(loop[0]), _evaluate(jaxpr, consts, loop[1])
+
+        return lax.while_loop(lambda loop: loop[0], once, (flag, carry))[1]
+
+    def as_select() -> list:
+        pairs = zip(_evaluate(jaxpr, consts, carry), carry, strict=True)
+        return [lax.select(flag, new, old) for new, old in pairs]
+
+    as_cond = functools.partial(_as_cond, jaxpr, flag, consts, carry)
+    return per_platform(cpu=as_loop, accelerator=as_select if selects else as_cond)
 
 
 @_run_once_or_never.defjvp
-def _differentiate_as_cond(jaxpr: Any, primals: tuple, tangents: tuple) -> tuple:
-    # A while loop has no reverse-mode derivative.
-    def as_cond(flag: Any, consts: list, carry: list) -> list:
-        return lax.cond(flag, lambda: _evaluate(jaxpr, consts, carry), lambda: carry)
+def _differentiate_as_cond(jaxpr: Any, selects: bool, primals: tuple, tangents: tuple) -> tuple:
+    # A while loop has no reverse-mode derivative, and that of a select would let a NaN through.
+    return jax.jvp(functools.partial(_as_cond, jaxpr), primals, tangents)
 
-    return jax.jvp(as_cond, primals, tangents)
+
+def _as_cond(jaxpr: Any, flag: Any, consts: list, carry: list) -> list:
+    return lax.cond(flag, lambda: _evaluate(jaxpr, consts, carry), lambda: carry)
 
 
 def _evaluate(jaxpr: Any, consts: list, carry: list) -> list:
-    return list(map(_varying_like, eval_jaxpr(jaxpr, consts, *carry), map(jax.typeof, carry)))
-
-
-def _varying_like(x: Any, aval: Any) -> Any:
-    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    return list(map(varying_like, eval_jaxpr(jaxpr, consts, *carry), map(jax.typeof, carry)))

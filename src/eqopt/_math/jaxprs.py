@@ -1,8 +1,8 @@
-"""Ask a traced function which of its inputs it uses."""
+"""Ask a traced function what it does, and which of its inputs it uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 
 def outputs_depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> list[bool]:
@@ -16,3 +16,20 @@ def outputs_depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> list[bool]:
         if any(map(is_reached, equation.invars)):
             reached.update(equation.outvars)
     return [is_reached(output) for output in jaxpr.outvars]
+
+
+def equations_within(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation at any depth. A function that is called many times is visited once."""
+    pending: list[object] = [jaxpr]
+    seen: set[int] = set()
+    while pending:
+        found = pending.pop()
+        if isinstance(found, Jaxpr):
+            if id(found) not in seen:
+                seen.add(id(found))
+                yield from found.eqns
+                pending += [x for equation in found.eqns for x in equation.params.values()]
+        elif isinstance(found, ClosedJaxpr):
+            pending.append(found.jaxpr)
+        elif isinstance(found, tuple):
+            pending += found

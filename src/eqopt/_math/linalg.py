@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Inexact
 
+from .platforms import per_platform
+
 Matrices: TypeAlias = Inexact[Array, "batch rows cols"]
 Squares: TypeAlias = Inexact[Array, "batch size size"]
 Square: TypeAlias = Inexact[Array, "size size"]
@@ -20,13 +22,26 @@ def adjoint(x: Inexact[Array, "*batch rows cols"]) -> Inexact[Array, "*batch col
     return x.conj().mT
 
 
-def one_by_one(factorise: Callable[..., Any]) -> Callable[..., Any]:
-    """Map a function of single matrices over a batch, in a loop even under `vmap`.
+def factorisation(factorise: Callable[..., Any]) -> Callable[..., Any]:
+    """Map a function of single matrices over a batch, with its products in full precision.
 
-    On CPU, a batched factorisation blocks one of XLA's threads while it waits for the
-    others. As many at once as there are cores wait for ever (seen with jaxlib 0.10.2).
+    An accelerator takes the batch at once. A CPU takes it in a loop, even under `vmap`: there a
+    batched factorisation blocks one of XLA's threads while it waits for the others, and as many
+    at once as there are cores wait for ever (seen with jaxlib 0.10.2).
     """
-    return jax.vmap(sequential_vmap(factorise))
+
+    @jax.jit
+    def of_one(*arrays: Array) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return factorise(*arrays)
+
+    def of_batch(*batches: Array) -> Any:
+        return per_platform(
+            cpu=lambda: jax.vmap(sequential_vmap(of_one))(*batches),
+            accelerator=lambda: jax.vmap(of_one)(*batches),
+        )
+
+    return of_batch
 
 
 def safe_svd(matrix: Inexact[Array, "rows cols"], *, full_matrices: bool) -> tuple[Array, ...]:

@@ -40,7 +40,8 @@ _DEFAULTS: set[Callable[..., Any]] = set()
 _BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the structure of each as a PyTree
 
 # Class attributes that a subclass sets, and so cannot use for fields.
-_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "slot_family", "batch_limit"}
+_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "slot_family"}
+_DECLARATIONS |= {"batch_limit", "accelerator_batch_limit"}
 _FORMULAS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
 
 
@@ -77,6 +78,8 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
             and `nu` one of its square.
         batch_limit: Parameters of one shape with up to this many entries go through a formula
             together, under `vmap`. That pays where the formula is slow to compile.
+        accelerator_batch_limit: A higher limit for GPUs and TPUs. That pays where the formula has
+            a `lax.cond`, since there each one waits for the host.
     """
 
     state: State = eqx.field(init=False, repr=False, default_factory=dict)
@@ -88,6 +91,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     elementwise: ClassVar[bool] = False
     slot_family: ClassVar[str | None] = None
     batch_limit: ClassVar[int] = 0
+    accelerator_batch_limit: ClassVar[float] = 0
 
     _eqopt_kind: ClassVar[Kind] = Kind.RULE
     _is_per_parameter: ClassVar[bool] = False  # it is defined by a formula for one parameter

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ..._math.control import landmark
+from ..._math.platforms import per_platform
 from ..._protocol.component import Component, setup_of
 
 _FEWEST_SLICED = 8  # below this, a kernel for each row costs less than sharing one
@@ -40,16 +41,32 @@ class Batch(NamedTuple):
 
 
 def batches_of(component: Component) -> list[Batch]:
+    """The calls that a CPU makes."""
+    buffers = setup_of(component).plan.buffers
+    batches = [Batch(names, (key,)) for key, names in buffers.items()]
+    return _merged(component, batches, component.batch_limit)
+
+
+def for_accelerator(component: Component, batches: list[Batch]) -> list[Batch]:
+    """The same parameters in the calls that an accelerator makes, which may be fewer."""
+    if component.accelerator_batch_limit <= component.batch_limit:
+        return batches
+    return _merged(component, batches, component.accelerator_batch_limit)
+
+
+def _merged(component: Component, batches: list[Batch], limit: float) -> list[Batch]:
+    """Join the single parameters that look alike and have at most `limit` entries."""
     setup = setup_of(component)
-    batches, batchable = [], []
-    for key, names in setup.plan.buffers.items():
-        size = math.prod(setup.trainable[names[0]].shape)
-        is_compressed = any(spec.codec for spec in setup.specs[names[0]].values())
-        if len(names) == 1 and not is_compressed and 0 < size <= component.batch_limit:
-            batchable.append(key)
+    kept, singles = [], []
+    for batch in batches:
+        first = batch.names[0]
+        size = math.prod(setup.trainable[first].shape)
+        is_compressed = any(spec.codec for spec in setup.specs[first].values())
+        if len(batch.names) == 1 and not is_compressed and 0 < size <= limit:
+            singles.append(first)
         else:
-            batches.append(Batch(names, (key,)))
-    return batches + [Batch(names, names) for names in setup.plan.alike(batchable)]
+            kept.append(batch)
+    return kept + [Batch(names, names) for names in setup.plan.alike(singles)]
 
 
 def together(trees: list[Any]) -> Any:
@@ -87,10 +104,12 @@ def _unstack(x: Array) -> list[Array]:
     Rows share a kernel if their indices are its arguments. XLA would fold a scalar into it,
     and without the barrier the first of a pair too.
     """
-    if jax.default_backend() != "cpu":
-        return list(jnp.unstack(x))
-    indices = lax.optimization_barrier([np.array([i, 0], np.int32) for i in range(len(x))])
-    return [_row(x, pair) for pair in indices]
+
+    def by_index() -> list[Array]:
+        indices = lax.optimization_barrier([np.array([i, 0], np.int32) for i in range(len(x))])
+        return [_row(x, pair) for pair in indices]
+
+    return per_platform(cpu=by_index, accelerator=lambda: list(jnp.unstack(x)))
 
 
 @_unstack.defjvp

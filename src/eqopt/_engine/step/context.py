@@ -292,7 +292,10 @@ class StepContext(Context):
             return after._replace(applied=jnp.asarray(after.applied, bool))
 
         unchanged = setup_of(inner).pick(grads if is_transform else params)
-        return run_if(flag, advance, Outcome(unchanged, inner, jnp.array(False)))
+        # A guard seldom skips a step, but a wrapper that accumulates skips most of them.
+        is_usual = "guards" in self.component.traits and "accumulates" not in self.component.traits
+        skipped = Outcome(unchanged, inner, jnp.array(False))
+        return run_if(flag, advance, skipped, is_usual=is_usual)
 
     def _call_on_weights(self, component: Component, hook: str, params: Named) -> Named:
         own = setup_of(component).pick(params)

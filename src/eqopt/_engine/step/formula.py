@@ -111,9 +111,9 @@ def call_compressed(formula: Formula, call: Call, arguments: Arguments) -> Retur
 
     @landmark
     def in_turn(always: Array, before: Returned) -> Returned:
-        # Left alone, XLA decompresses every parameter's state before it compresses any. It
-        # cannot see that this condition always holds, and runs such loops one by one.
-        return run_if(always, update, before)
+        # Left alone on a CPU, XLA decompresses every parameter's state before it compresses
+        # any. It cannot see that this condition always holds, and runs such loops one by one.
+        return run_if(always, update, before, is_usual=True)
 
     return in_turn(jnp.all(arguments.leaf.count >= 0), Returned(inputs[last], arguments.state))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._math import Count, Named, noise, working_dtype
+from ..._math.platforms import per_platform
 from ..._math.types import State
 from ..._protocol.component import Component, promises, setup_of
 from ..._protocol.context import Formula
@@ -17,7 +18,7 @@ from ..._protocol.fields import altered
 from ..._protocol.leaf import Leaf
 from ..leaves import bare_copy, leaf_of, seed_of
 from . import dealing
-from .batches import Batch, apart, batches_of, together
+from .batches import Batch, apart, batches_of, for_accelerator, together
 from .formula import (
     NAME,
     Arguments,
@@ -57,29 +58,52 @@ def walk(
     tasks = {batch: calls.prepare(batch) for batch in batches_of(component)}
     compiled = functools.cache(functools.partial(_compiled, formula))
 
-    returned: dict[Batch, Returned] = {}
-    if is_update:
-        returned |= dealing.run_on_mesh(component, formula, tasks)
-    for batch, (call, arguments) in tasks.items():
-        if batch in returned:
-            continue
-        if call.stacked:
-            run = compiled(call_batched)
-        else:
-            run = compiled(call_compressed if arguments.salts else call_formula)
-        try:
-            returned[batch] = run(call, arguments)
-        except BrokenFormulaError as error:
-            raise TypeError(str(error).replace(NAME, batch.names[0])) from None
+    def run_calls(batches: list[Batch]) -> _Results:
+        returned = {}
+        for batch in batches:
+            call, arguments = tasks.get(batch) or calls.prepare(batch)
+            if call.stacked:
+                run = compiled(call_batched)
+            else:
+                run = compiled(call_compressed if arguments.salts else call_formula)
+            try:
+                returned[batch] = run(call, arguments)
+            except BrokenFormulaError as error:
+                raise TypeError(str(error).replace(NAME, batch.names[0])) from None
+        return _taken_apart(returned)
+
+    dealt = dealing.run_on_mesh(component, formula, tasks) if is_update else {}
+    others = [batch for batch in tasks if batch not in dealt]
+    merged = for_accelerator(component, others)
+    if len(merged) == len(others):
+        called = run_calls(others)
+    else:
+        called = per_platform(cpu=lambda: run_calls(others), accelerator=lambda: run_calls(merged))
 
     arrays = {}
     state = {slot: dict(buffers) for slot, buffers in component.state.items()}
+    for results in (_taken_apart(dealt), called):
+        arrays |= results.arrays
+        for slot, buffers in results.changed_buffers.items():
+            state[slot] |= buffers
+    return setup_of(component).pick(arrays), state
+
+
+class _Results(NamedTuple):
+    """What some calls returned, in a form that does not depend on how they were batched."""
+
+    arrays: Named
+    changed_buffers: State
+
+
+def _taken_apart(returned: dict[Batch, Returned]) -> _Results:
+    results = _Results({}, {})
     for batch, (array, changed_slots) in returned.items():
-        arrays |= zip(batch.names, batch.split(array), strict=True)
+        results.arrays.update(zip(batch.names, batch.split(array), strict=True))
         for key, changed in zip(batch.keys, apart(changed_slots, len(batch.keys)), strict=True):
             for slot, buffer in changed.items():
-                state[slot][key] = buffer
-    return setup_of(component).pick(arrays), state
+                results.changed_buffers.setdefault(slot, {})[key] = buffer
+    return results
 
 
 class _Calls:

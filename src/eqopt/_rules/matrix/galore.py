@@ -1,6 +1,5 @@
 """Adam in a low-rank subspace of each matrix's gradient."""
 
-import functools
 from dataclasses import KW_ONLY
 from typing import NotRequired, TypedDict
 
@@ -10,8 +9,8 @@ from jaxtyping import Array, Float, Inexact
 
 from ..._base import AbstractMatrixRule, Axes, Hyper, Leaf, hyper, option
 from ..._math import Moments, Tensor, adam_direction, with_decay, zero_moments
-from ..._math.linalg import Matrices, adjoint, one_by_one, safe_svd
-from .kronecker import BATCH_LIMIT, batch_axis
+from ..._math.linalg import Matrices, adjoint, factorisation, safe_svd
+from .kronecker import ACCELERATOR_BATCH_LIMIT, BATCH_LIMIT, batch_axis
 
 
 class GaLoreState(TypedDict):
@@ -58,6 +57,7 @@ class GaLore(AbstractMatrixRule[GaLoreState]):
     exact_slots = ("projector",)
     traits = ("whitens", "squares")
     batch_limit = BATCH_LIMIT
+    accelerator_batch_limit = ACCELERATOR_BATCH_LIMIT
     takes_vectors = True
 
     def init_matrices(self, param: Tensor, leaf: Leaf) -> GaLoreState:
@@ -104,7 +104,12 @@ def _is_wide(axes: Axes) -> bool:
     return rows < cols
 
 
+@factorisation
+def _thin_svd(matrix: Inexact[Array, "rows cols"]) -> tuple[Array, ...]:
+    return safe_svd(matrix, full_matrices=False)
+
+
 def _basis(grad: Matrices) -> Matrices:
     """The singular vectors of the longer side, in order."""
-    u, _, vh = one_by_one(functools.partial(safe_svd, full_matrices=False))(lax.stop_gradient(grad))
+    u, _, vh = _thin_svd(lax.stop_gradient(grad))
     return adjoint(vh) if grad.shape[1] < grad.shape[2] else u

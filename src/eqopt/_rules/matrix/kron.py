@@ -14,8 +14,8 @@ from jaxtyping import Array, Inexact
 
 from ..._base import AbstractMatrixRule, Hyper, Leaf, OptionalHyper, hyper, option
 from ..._math import Count, Scalar, Tensor, abs2, average, debias, divide, norm, with_decay
-from ..._math.linalg import PER_MATRIX, Matrices, Squares, adjoint, one_by_one
-from .kronecker import BATCH_LIMIT, batch_axis
+from ..._math.linalg import PER_MATRIX, Matrices, Squares, adjoint, factorisation
+from .kronecker import ACCELERATOR_BATCH_LIMIT, BATCH_LIMIT, batch_axis
 
 # Upper triangular, or else a diagonal that is held as one column.
 Factor: TypeAlias = Inexact[Array, "batch size _"]
@@ -80,6 +80,7 @@ class Kron(AbstractMatrixRule[KronState]):
     exact_slots = ("mu", "left", "right")
     traits = ("whitens", "squares")
     batch_limit = BATCH_LIMIT
+    accelerator_batch_limit = ACCELERATOR_BATCH_LIMIT
     takes_vectors = True
 
     def init_matrices(self, param: Tensor, leaf: Leaf) -> KronState:
@@ -150,12 +151,12 @@ def _times(q: Factor, x: Matrices, adjoined: bool = False) -> Matrices:
 
 
 def _solved(q: Factor, x: Matrices) -> Matrices:
-    """`inv(q^H) @ x`. `one_by_one` has no reverse derivative, so JAX is told what it solves."""
+    """`inv(q^H) @ x`. `factorisation` has no reverse derivative, so JAX is told what it solves."""
     if _is_diagonal(q):
         return x / q
 
     def solve(q: Squares, y: Matrices, trans: str) -> Matrices:
-        return one_by_one(lambda q, y: solve_triangular(q, y, trans))(q, y)
+        return factorisation(lambda q, y: solve_triangular(q, y, trans))(q, y)
 
     return lax.custom_linear_solve(
         lambda y: adjoint(q) @ y,

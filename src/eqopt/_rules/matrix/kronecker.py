@@ -1,5 +1,6 @@
 """What the rules that precondition each side of a matrix have in common."""
 
+import math
 from dataclasses import KW_ONLY
 from typing import Any, TypeVar
 
@@ -11,7 +12,10 @@ from ..._math import Scalar, Tensor, average
 from ..._math.linalg import Matrices, Squares, adjoint
 
 BATCH_LIMIT = 2**20
-"""Matrices of one shape share a compiled refresh. A larger one fills the machine by itself."""
+"""Matrices of one shape share a compiled refresh. A larger one fills a CPU by itself."""
+
+ACCELERATOR_BATCH_LIMIT = math.inf
+"""There each branch waits for the host, so they share one whatever their size."""
 
 State = TypeVar("State")
 
@@ -29,6 +33,7 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
 
     traits = ("whitens", "squares")
     batch_limit = BATCH_LIMIT
+    accelerator_batch_limit = ACCELERATOR_BATCH_LIMIT
 
     def _init_sides(self, param: Tensor, axes: Axes, derived: str, only: str | None = None) -> Any:
         """Zero statistics, and the identity in the slot that is computed from them."""
@@ -72,8 +77,9 @@ def factors(grad: Matrices, state: Any) -> dict[str, Matrices]:
 
 
 def statistics(grad: Matrices, state: Any, decay: Scalar) -> Any:
+    """The new averages. In TF32 or bfloat16, rounding would bury their small eigenvalues."""
     return {
-        side: average(state[side], factor @ adjoint(factor), decay)
+        side: average(state[side], jnp.matmul(factor, adjoint(factor), precision="highest"), decay)
         for side, factor in factors(grad, state).items()
     }
 

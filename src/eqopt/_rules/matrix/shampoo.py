@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY
 from typing import Any, Literal, NotRequired, TypedDict
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact
@@ -22,11 +21,11 @@ from ..._math import (
     with_decay,
     zero_moments,
 )
-from ..._math.linalg import PER_MATRIX, Square, adjoint, one_by_one
+from ..._math.linalg import PER_MATRIX, Square, adjoint, factorisation
 from .kronecker import AbstractKroneckerRule, sandwich, statistics
 
 
-@one_by_one
+@factorisation
 def _power(statistic: Square, exponent: Scalar, relative_floor: Scalar) -> Square:
     """A power of a positive semidefinite matrix, or the identity for a zero one."""
     values, vectors = jnp.linalg.eigh(statistic)
@@ -103,7 +102,6 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes:
         return self._matrices_of(slot, leaf)
 
-    @jax.default_matmul_precision("highest")
     def step_matrices(
         self, grad: Tensor, param: Tensor, state: ShampooState, leaf: Leaf
     ) -> tuple[Tensor, ShampooState]:

@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY
 from typing import NotRequired, TypedDict
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact, Int
@@ -22,7 +21,7 @@ from ..._math import (
     with_decay,
     zero_moments,
 )
-from ..._math.linalg import PER_MATRIX, Matrices, Square, adjoint, one_by_one, safe_svd
+from ..._math.linalg import PER_MATRIX, Matrices, Square, adjoint, factorisation, safe_svd
 from .kronecker import AbstractKroneckerRule, factors, sandwich, statistics
 
 # Adam scales any signal up to a full step, rounding noise included. So wherever a basis
@@ -30,7 +29,7 @@ from .kronecker import AbstractKroneckerRule, factors, sandwich, statistics
 # definite in its place. Otherwise results would change with the device and the sharding.
 
 
-@one_by_one
+@factorisation
 def _first_basis(factor: Inexact[Array, "size other"]) -> Square:
     """The eigenvectors of `F F^H`, largest first, with a definite basis of its null space."""
     size, other = factor.shape
@@ -46,7 +45,7 @@ def _first_basis(factor: Inexact[Array, "size other"]) -> Square:
     return basis @ rotation
 
 
-@one_by_one
+@factorisation
 def _next_basis(statistic: Square, basis: Square) -> tuple[Square, Int[Array, " size"]]:
     """One step of subspace iteration, and the old column behind each new one."""
     product = statistic @ basis
@@ -131,7 +130,6 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
     def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes:
         return self._matrices_of(slot, leaf)
 
-    @jax.default_matmul_precision("highest")
     def step_matrices(
         self, grad: Tensor, param: Tensor, state: SOAPState, leaf: Leaf
     ) -> tuple[Tensor, SOAPState]:

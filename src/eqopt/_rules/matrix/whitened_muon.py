@@ -4,7 +4,6 @@ import math
 from dataclasses import KW_ONLY
 from typing import NotRequired
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
@@ -12,13 +11,12 @@ from jaxtyping import Array, Inexact
 
 from ..._base import Axes, Hyper, Leaf, hyper, option
 from ..._math import Scalar, Tensor, average, divide
-from ..._math.linalg import Matrices, Square, Squares, adjoint, one_by_one
+from ..._math.linalg import Matrices, Square, Squares, adjoint, factorisation
 from .kronecker import AbstractKroneckerRule
 from .muon import NorMuonState, even_rows, neurons, newton_schulz
 
 
-@one_by_one
-@jax.default_matmul_precision("highest")
+@factorisation
 def _inverse_factor(statistic: Square, damping: Scalar) -> Square:
     """`P` such that `P P^H` inverts the damped statistic, whose mean eigenvalue is made 1."""
     identity = jnp.eye(len(statistic), dtype=statistic.dtype)

@@ -9,8 +9,9 @@ from jaxtyping import Array
 
 from ..._base import AbstractWrapper, Context, Inner, tracked
 from ..._math import Count, Flag, Named, Scalar, Tensor, abs2, global_norm, norm, run_if
+from ..._math.platforms import per_platform
 
-_LARGE = 2**18  # from here on, a pass over an array costs more than a branch around it
+_LARGE = 2**18  # from here on, on a CPU, a pass over an array costs more than a branch around it
 
 
 class Reading(NamedTuple):
@@ -62,7 +63,7 @@ class Monitor(AbstractWrapper[Inner]):
             if ctx.shards:
                 readings[name] = _read_shards(*arrays, name, ctx)
             elif old.size < _LARGE:
-                readings[name] = _read_small(*arrays)
+                readings[name] = _read_without_branches(*arrays)
             else:
                 readings[name] = _read_large(*arrays, applied)
         return moved, self._noting(readings).evolve(inner=inner), applied
@@ -78,12 +79,20 @@ class Monitor(AbstractWrapper[Inner]):
 
 
 @jax.jit
-def _read_small(grad: Tensor, old: Tensor, new: Tensor) -> Reading:
+def _read_without_branches(grad: Tensor, old: Tensor, new: Tensor) -> Reading:
     grad_norm, update_norm, param_norm = map(_norm, (grad, new - old, new))
     return Reading(grad_norm, _count_nonfinite(grad), update_norm, param_norm)
 
 
+@jax.jit(inline=True)
 def _read_large(grad: Tensor, old: Tensor, new: Tensor, applied: Flag) -> Reading:
+    return per_platform(
+        cpu=lambda: _read_with_branches(grad, old, new, applied),
+        accelerator=lambda: _read_without_branches(grad, old, new),
+    )
+
+
+def _read_with_branches(grad: Tensor, old: Tensor, new: Tensor, applied: Flag) -> Reading:
     """One pass for each norm, and more only where a sum of squares is out of range."""
     step = new - old  # made along with `new`, so that `old` need not be copied
     grad_norm, squares = global_norm([grad]), jnp.sum(abs2(step))
