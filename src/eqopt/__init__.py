@@ -33,6 +33,7 @@ from ._interop.optax.to_optax import to_optax
 from ._interop.torch.export_state import export_torch_state
 from ._interop.torch.import_state import import_torch_state
 from ._losses.least_squares import LeastSquares
+from ._losses.microbatched import microbatched
 from ._rules.adam.adam import Adam, AdamW, LazyAdam, NAdam
 from ._rules.adam.adam_momentum import Adan, AdEMAMix
 from ._rules.adam.adam_scaling import ADOPT, AdaBelief, Adamax, AMSGrad, RAdam, Yogi
@@ -203,6 +204,7 @@ __all__ = [
     "import_optax_state",
     "import_torch_state",
     "load",
+    "microbatched",
     "minimize",
     "option",
     "presets",
