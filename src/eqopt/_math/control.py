@@ -11,8 +11,7 @@ from jax import lax
 from jax.core import eval_jaxpr
 
 from .arrays import is_traced
-from .jaxprs import equations_within
-from .platforms import per_platform
+from .platforms import equations_on_accelerator, per_platform
 from .types import Flag, Tree
 
 LANDMARK = "eqopt_"
@@ -88,7 +87,7 @@ def varying_like(x: Any, aval: Any) -> Any:
 
 def _can_run_in_vain(jaxpr: Any) -> bool:
     """Whether it is harmless on any input: it cannot print, raise or loop for ever."""
-    names = {equation.primitive.name for equation in equations_within(jaxpr)}
+    names = {equation.primitive.name for equation in equations_on_accelerator(jaxpr)}
     return not jaxpr.effects and names.isdisjoint({"while", "pure_callback"})
 
 

@@ -1,6 +1,6 @@
 """Ask a traced function what it does, and which of its inputs it uses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
@@ -18,8 +18,13 @@ def outputs_depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> list[bool]:
     return [is_reached(output) for output in jaxpr.outvars]
 
 
-def equations_within(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every equation at any depth. A function that is called many times is visited once."""
+def equations_within(
+    jaxpr: Jaxpr, inner: Callable[[JaxprEqn], Iterable[object]] = lambda x: x.params.values()
+) -> Iterator[JaxprEqn]:
+    """Every equation at any depth. A function that is called many times is visited once.
+
+    `inner` gives those parameters of an equation whose jaxprs are to be visited.
+    """
     pending: list[object] = [jaxpr]
     seen: set[int] = set()
     while pending:
@@ -28,7 +33,7 @@ def equations_within(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             if id(found) not in seen:
                 seen.add(id(found))
                 yield from found.eqns
-                pending += [x for equation in found.eqns for x in equation.params.values()]
+                pending += [x for equation in found.eqns for x in inner(equation)]
         elif isinstance(found, ClosedJaxpr):
             pending.append(found.jaxpr)
         elif isinstance(found, tuple):

@@ -1,10 +1,12 @@
 """The one place where the form of a computation is chosen for the platform that runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from .jaxprs import equations_within
 
 Result = TypeVar("Result")
 
@@ -23,3 +25,14 @@ def cpu_form(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The CPU's form, if the equation came from `per_platform`. Its first input is not passed."""
     is_choice = equation.params.get("branches_platforms") == (("cpu",), None)
     return equation.params["branches"][0] if is_choice else None
+
+
+def equations_on_accelerator(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation at any depth, except those that only a CPU runs."""
+
+    def inner(equation: JaxprEqn) -> tuple[object, ...]:
+        if cpu_form(equation) is None:
+            return tuple(equation.params.values())
+        return equation.params["branches"][1:]
+
+    return equations_within(jaxpr, inner)
