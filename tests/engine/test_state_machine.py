@@ -228,8 +228,12 @@ class Training(RuleBasedStateMachine):
         self.opt = self.fresh(storage)
 
     def fresh(self, storage, carry=None):
-        template = build(self.model.stack, self.model.rules, self.model.is_scheduled)
-        return template.init(self.params, frozen=self.frozen or None, storage=storage, carry=carry)
+        self.template = build(self.model.stack, self.model.rules, self.model.is_scheduled)
+        return self.init(storage, carry)
+
+    def init(self, storage, carry=None):
+        frozen = self.frozen or None
+        return self.template.init(self.params, frozen=frozen, storage=storage, carry=carry)
 
     def apply(self, grads, weight=None):
         weight = weight if "accumulate" in self.model.stack else None
@@ -308,9 +312,9 @@ class Training(RuleBasedStateMachine):
         if through_file:
             with tempfile.TemporaryDirectory() as folder:
                 eqopt.save(path := Path(folder, "run"), (self.params, self.opt))
-                self.params, self.opt = eqopt.load(path, (draw(0), self.fresh(storage)))
+                self.params, self.opt = eqopt.load(path, (draw(0), self.init(storage)))
         else:
-            self.opt = self.fresh(storage).load_state_dict(self.opt.state_dict())
+            self.opt = self.init(storage).load_state_dict(self.opt.state_dict())
         self.apply(draw(seed))
 
     @rule(storage=storages, seed=seeds)
