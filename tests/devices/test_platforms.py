@@ -220,7 +220,7 @@ def test_matrix_rules_give_the_same_results_in_either_form(rule, monkeypatch):
 @pytest.mark.parametrize(
     ("rule", "slots"),
     [
-        ("SOAP", ["left", "right", "left_basis", "right_basis"]),
+        ("SOAP", ["left", "right", "left_basis", "right_basis", "nu"]),
         ("Shampoo", ["left", "right", "left_root", "right_root"]),
         pytest.param("Kron", ["left", "right"], marks=pytest.mark.slow),
         pytest.param("GaLore", ["projector"], marks=pytest.mark.slow),
@@ -234,3 +234,15 @@ def test_statistics_and_factorisations_keep_full_precision(rule, slots, bits):
     # The products that apply them are left at the accelerator's speed.
     assert np.any(rounded["head"].weight != exact["head"].weight)
     assert_close(rounded, exact, 2.0**-bits)
+
+
+def test_soap_takes_no_step_on_the_noise_of_rounded_products():
+    rng = np.random.default_rng(0)
+    columns = np.linalg.qr(rng.normal(size=(6, 2))).Q
+    params, grads = matrix_problem(steps=3)
+    params = jax.tree.map(jnp.zeros_like, params)
+    grads = jax.tree.map(lambda x: (columns @ x[:, :2]).astype("f"), grads)
+    moved, _ = run(as_on_accelerator(step, BFLOAT16), MATRIX_RULES["SOAP"], params, grads)
+    weight = np.asarray(moved["head"].weight)
+    outside = weight - columns @ columns.T @ weight
+    assert np.linalg.norm(outside) < 2.0 ** (1 - BFLOAT16) * np.linalg.norm(weight)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import NotRequired, TypedDict
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact, Int
@@ -159,7 +160,8 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
         left, right = state.get("left_basis"), state.get("right_basis")
         left_h, right_h = (None if basis is None else adjoint(basis) for basis in (left, right))
         mu = average(mu, grad, self.b1)
-        nu = average(nu, abs2(sandwich(left_h, grad, right)), self.b2)
+        with jax.default_matmul_precision("highest"):  # or `nu` could not tell noise from signal
+            nu = average(nu, abs2(sandwich(left_h, grad, right)), self.b2)
         divisor = adam_divisor(nu, self.b2, count, self.eps)
         rotated = divide(debias(self.b1, count) * sandwich(left_h, mu, right), divisor)
         if left is not None or right is not None:
