@@ -1,9 +1,9 @@
-# Each target makes the virtual environment that it needs, under .venv/.
+# Each target but bench-gpu makes the virtual environment that it needs, under .venv/.
 PYTHON ?= python3
 VENVS ?= .venv
 TESTS ?= tests
 
-.PHONY: demo test test-slow test-oracles test-sanitize test-package lint docs notebooks bench
+.PHONY: demo test test-slow test-oracles test-sanitize test-package lint docs notebooks bench bench-gpu
 
 demo: $(VENVS)/demo/ready
 	$(<D)/bin/python examples/digits.py
@@ -36,6 +36,15 @@ notebooks: $(VENVS)/docs/ready
 
 bench: $(VENVS)/bench/ready
 	$(<D)/bin/python -m benchmarks.speed
+
+# It installs nothing, so PYTHON must have JAX for CUDA, Equinox and optax. SMALL=1 runs on a CPU,
+# by default in the tests' environment if that exists.
+ifeq ($(origin PYTHON)$(SMALL),file1)
+bench-gpu: PYTHON = $(firstword $(wildcard $(VENVS)/test/bin/python) python3)
+endif
+bench-gpu:
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(PYTHON) -m benchmarks.gpu $(if $(filter 1,$(SMALL)),--small) $(BENCH_FLAGS)
 
 .PRECIOUS: $(VENVS)/%/ready
 $(VENVS)/%/ready: pyproject.toml

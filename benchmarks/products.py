@@ -19,7 +19,7 @@ from tests.platforms import BFLOAT16, TF32, as_on_accelerator
 
 from . import transformer
 
-STEPS = 300
+STEPS = 200
 PRECISIONS = None, TF32, BFLOAT16
 RULES = (
     eqopt.SOAP(3e-3),
@@ -38,7 +38,7 @@ def step(grads, params, opt):
 
 
 def errors(rule, rank: int) -> list[float]:
-    """The relative error of 30 steps on a 64 x 64 matrix, whose gradients span `rank` directions."""
+    """The relative error of 30 steps on a 64 x 64 matrix, with gradients of this rank."""
     rng = np.random.default_rng(0)
     left, right = np.linalg.qr(rng.normal(size=(2, 64, rank))).Q
     grads = (left @ rng.normal(size=(30, rank, rank)) @ right.T).astype(np.float32)
@@ -71,11 +71,11 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="any UTF-8 text file")
     corpus = transformer.load(parser.parse_args().text)
 
-    print("Errors are for TF32 and bfloat16. Losses are for float32, TF32 and bfloat16.\n")
+    print("Errors are for TF32 and bfloat16. Losses are for float32 and bfloat16.\n")
     print("| Rule | Error at full rank | Error at rank 4 | Loss |\n|---|--:|--:|--:|")
     for rule in RULES:
         cells = [", ".join(f"{x:.1g}" for x in errors(rule, rank)) for rank in (64, 4)]
-        cells.append(", ".join(f"{validation_loss(rule, x, corpus):.3f}" for x in PRECISIONS))
+        cells.append(", ".join(f"{validation_loss(rule, x, corpus):.3f}" for x in (None, BFLOAT16)))
         print(f"| `{type(rule).__name__}` | {' | '.join(cells)} |", flush=True)
 
 
