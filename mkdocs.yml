@@ -46,6 +46,7 @@ nav:
       - Choosing an optimizer: choosing.md
       - The transformer preset: preset.md
       - Recipes: recipes.md
+      - Roles and axes: models.md
       - Fine-tuning: fine_tuning.md
       - Large embedding tables: embeddings.md
       - Diagnosing a run: diagnosing.md

@@ -10,6 +10,7 @@ the machine may be busy, and both keep each run in a file and never repeat one. 
 bursts of each in turn, and scales them to those schedules. It needs a quiet machine.
 """
 
+import abc
 import argparse
 import dataclasses
 import hashlib
@@ -77,36 +78,22 @@ def _optax_chain(rate: Any, b1: jax.Array) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
 
-def preset(model: Transformer, steps: int, rate_scale: float = 1.0) -> eqopt.AbstractOptimizer:
-    head = None if model.head is None else "head.*"
-    template = eqopt.presets.transformer(steps, head=head, rate_scale=rate_scale)
-    if eqx.is_array(model.positions):
-        return template.init(
-            model, roles={"positions": eqopt.Role.OTHER}, axes={"positions": "out in"}
-        )
-    return template.init(model)
-
-
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """One model on one text, with the losses of the runs made so far."""
+class Task(abc.ABC):
+    """One model on one data set, with the losses of the runs made so far."""
 
-    corpus: Corpus
-    size: Size
     steps: int
     record: Path
 
+    @abc.abstractmethod
+    def preset(self, model: Any, steps: int, rate_scale: float = 1.0) -> eqopt.AbstractOptimizer:
+        """The preset, initialised for this task's model."""
+
+    @abc.abstractmethod
     def run(
         self, build: Any, seed: int, steps: int, *settings: float, stop: int | None = None
     ) -> tuple[float, float]:
         """The final validation loss, and the seconds of training."""
-        model = Transformer(self.corpus.vocabulary, self.size, jax.random.key(seed))
-        data = batches(self.corpus.train, self.size, steps, seed)[:stop]
-        run = train(model, build(model, steps, *settings), data)
-        if stop:
-            return math.nan, run.seconds
-        loss = validation_loss(run.opt.eval_params(run.model), self.corpus, self.size)
-        return loss if math.isfinite(loss) else math.inf, run.seconds
 
     def loss(self, build: Any, seed: int, steps: int, *settings: float) -> float:
         losses = json.loads(self.record.read_text()) if self.record.exists() else {}
@@ -119,6 +106,32 @@ class Task:
 
     def losses(self, build: Any, steps: int, *settings: float) -> list[float]:
         return [self.loss(build, seed, steps, *settings) for seed in SEEDS]
+
+
+@dataclasses.dataclass(frozen=True)
+class TextTask(Task):
+    corpus: Corpus
+    size: Size
+
+    def preset(self, model: Any, steps: int, rate_scale: float = 1.0) -> eqopt.AbstractOptimizer:
+        # Models B and F were recorded with the head's recipe for their bare table of positions.
+        is_bare = eqx.is_array(model.positions)
+        head = ("head.*", "positions") if is_bare else "head.*"
+        head = None if model.head is None else head
+        template = eqopt.presets.transformer(steps, head=head, rate_scale=rate_scale)
+        roles = {"positions": eqopt.Role.EMBEDDING} if is_bare else None
+        return template.init(model, roles=roles)
+
+    def run(
+        self, build: Any, seed: int, steps: int, *settings: float, stop: int | None = None
+    ) -> tuple[float, float]:
+        model = Transformer(self.corpus.vocabulary, self.size, jax.random.key(seed))
+        data = batches(self.corpus.train, self.size, steps, seed)[:stop]
+        run = train(model, build(model, steps, *settings), data)
+        if stop:
+            return math.nan, run.seconds
+        loss = validation_loss(run.opt.eval_params(run.model), self.corpus, self.size)
+        return loss if math.isfinite(loss) else math.inf, run.seconds
 
 
 def tune(task: Task) -> tuple[float, float]:
@@ -142,7 +155,7 @@ def shortest(task: Task, target: float) -> int:
     ladder, at = [round(share * task.steps) for share in LENGTHS], LENGTHS.index(0.45)
 
     def reaches(at: int) -> bool:
-        return statistics.mean(task.losses(preset, ladder[at])) <= target
+        return statistics.mean(task.losses(task.preset, ladder[at])) <= target
 
     while not reaches(at) and at + 1 < len(ladder):
         at += 1
@@ -160,7 +173,7 @@ def compare(task: Task) -> dict[str, Any]:
         "AdamW's steps": task.steps,
         "AdamW's loss": _spread(baseline),
         "Preset's steps": steps,
-        "Preset's loss": _spread(task.losses(preset, steps)),
+        "Preset's loss": _spread(task.losses(task.preset, steps)),
     }
 
 
@@ -168,12 +181,12 @@ def sensitivity(task: Task) -> dict[str, str]:
     """The losses after AdamW's number of steps, on one seed."""
     same = SEEDS[0], task.steps
     losses = {"AdamW": task.loss(OptaxAdamW, *same, *tune(task))}
-    losses |= {f"rate_scale={x}": task.loss(preset, *same, x) for x in (0.5, 2.0)}
+    losses |= {f"rate_scale={x}": task.loss(task.preset, *same, x) for x in (0.5, 2.0)}
     return {f"Equal steps, {name}": f"{loss:.3f}" for name, loss in losses.items()}
 
 
 def timing(task: Task, row: dict[str, Any]) -> dict[str, str]:
-    runs = (OptaxAdamW, task.steps, *row["AdamW's rate, b1"]), (preset, row["Preset's steps"])
+    runs = (OptaxAdamW, task.steps, *row["AdamW's rate, b1"]), (task.preset, row["Preset's steps"])
     compiling = [task.run(build, 0, *rest, stop=2)[1] for build, *rest in runs]
     # The two take turns, so that a drift in the machine's speed falls on both alike.
     rounds = [
@@ -210,7 +223,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in args.models:
         size, steps = MODELS[name]
-        task = Task(load(args.text, size.words), size, steps, folder / f"{name}.json")
+        task = TextTask(steps, folder / f"{name}.json", load(args.text, size.words), size)
         if args.stage == "tune":
             row = {"AdamW's rate, b1": tune(task)}
         else:

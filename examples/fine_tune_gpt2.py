@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import eqopt
+from eqopt import Role
 
 LAYER_DECAY = 0.8
 FEWEST_TOKENS = 20  # the tenth that is held out needs two
@@ -24,14 +25,14 @@ FEWEST_TOKENS = 20  # the tenth that is held out needs two
 
 def recipe(model: gpt2.GPT2, args: argparse.Namespace) -> eqopt.AbstractOptimizer:
     rate = eqopt.schedules.WarmupCosine(args.rate, args.steps // 10, args.steps)
-    adamw = eqopt.AdamW(rate, weight_decay=0.01, no_decay=("*.bias", "*.gain"))
+    adamw = eqopt.AdamW(rate, weight_decay=0.01, no_decay=(Role.BIAS, Role.NORM))
     if args.lora:
         factors = {"*.lora_b": 4}  # LoRA+: the half that starts at zero learns faster
     else:
         depth = len(model.blocks.qkv.weight)
         factors = {
             "blocks.*": LAYER_DECAY ** np.arange(depth)[::-1],
-            ("tokens", "positions"): LAYER_DECAY**depth,
+            Role.EMBEDDING: LAYER_DECAY**depth,
         }
     clipped = eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.ScaleRates(adamw, factors))
     return eqopt.SkipNonFinite(clipped)
@@ -58,7 +59,10 @@ def fine_tune(args: argparse.Namespace, model: gpt2.GPT2, tokens: np.ndarray) ->
     master = gpt2.with_adapters(model, args.lora, jax.random.key(0)) if args.lora else model
     model = eqopt.tree.cast(master, args.dtype)
     trainable = "*.lora_?" if args.lora else None
-    opt = recipe(model, args).init(model, trainable=trainable, master=master)
+    example = batch(training, 0)
+    opt = recipe(model, args).init(
+        model, trainable=trainable, master=master, trace=lambda m: gpt2.next_token_loss(m, example)
+    )
 
     # Only what trains is saved, with a mark of the run that it belongs to.
     settings = [x for key, x in vars(args).items() if key not in ("text", "out", "every")]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ._base import AbstractOptimizer, Role, Selector
 from ._math import is_real, is_traced, show
+from ._model.selectors import Tied
 from ._rules.adam.qhadam import QHAdam
 from ._rules.matrix.whitened_muon import WhitenedMuon
 from ._transforms.clipping import ClipByGlobalNorm
@@ -17,23 +18,27 @@ from .schedules import WarmupStableDecay
 __all__ = ["transformer"]
 
 
-def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) -> AbstractOptimizer:
+def transformer(
+    total_steps: int, *, head: Selector = Role.HEAD, rate_scale: float = 1.0
+) -> AbstractOptimizer:
     """A template that trains a transformer from scratch, with its schedule, groups and decay.
 
     Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at rates that follow each
     layer's width and the length of the run. Print the result to see the recipe.
 
-    It goes by each parameter's `Role`. For arrays that no Equinox layer owns, give `init` their
-    `roles=` and `axes=`.
+    It goes by each parameter's `Role`, so give `init` a `trace=`. `init` refuses a model if it
+    cannot tell the output layer, or the axes of some array. Only matrices, heads and embeddings
+    are decayed.
 
     Args:
         total_steps: The number of updates in the run. The rates reach zero there.
-        head: A selector for the output layer, or `None` if that is tied to the embedding.
+        head: Without a trace, a selector for the output layer, or `None` if that is tied to
+            the embedding.
         rate_scale: A factor on every learning rate.
 
     Example:
         ```python
-        opt = eqopt.presets.transformer(1000, head=lambda m: m.layers[-1]).init(model)
+        opt = eqopt.presets.transformer(1000).init(model, trace=lambda m: loss_fn(m, batch))
         model, opt = opt.step(grads, model)
         ```
     """
@@ -52,8 +57,8 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
         return {"learning_rate": schedule, "weight_decay": lifetimes / (rate * length)}
 
     def adam(exclude: Selector = None) -> AbstractOptimizer:
-        vectors = Role.BIAS, Role.NORM
-        rule = QHAdam(**settings(0.018, 1), b1=0.88, b2=0.99, momentum_share=0.64, no_decay=vectors)
+        spared = Role.BIAS, Role.NORM, Role.OTHER
+        rule = QHAdam(**settings(0.018, 1), b1=0.88, b2=0.99, momentum_share=0.64, no_decay=spared)
         return ScaleRatesByWidth(rule, 64, exponent=0.5, exclude=exclude)
 
     hidden = Role.MATRIX, WhitenedMuon(**settings(0.08, 1.5), max_precond_dim=4096)
@@ -61,5 +66,5 @@ def transformer(total_steps: int, *, head: Selector, rate_scale: float = 1.0) ->
         groups = Groups(hidden=hidden, rest=adam())
     else:
         rest = ScaleRates(adam(exclude=Role.EMBEDDING), {Role.EMBEDDING: 3})
-        groups = Groups(head=(head, adam()), hidden=hidden, rest=rest)
+        groups = Groups(head=((head, Tied.TABLES), adam()), hidden=hidden, rest=rest)
     return Chain(ClipByGlobalNorm(1.0), groups)

@@ -20,14 +20,15 @@ def arrays(**shapes):
     return {name: weights(shape)["w"] for name, shape in shapes.items()}
 
 
-def preset(head):
+def preset(head, role=Role.HEAD):
+    """The recipe that bare arrays had is now that of a head."""
     model = arrays(positions=(3, 4), gain=(4,)) | {
         "table": eqx.nn.Embedding(weight=weights((5, 4))["w"]),
         "hidden": eqx.nn.Linear(4, 4, key=jax.random.key(0)),
     }
     if head:
         model["head"] = eqx.nn.Linear(4, 5, key=jax.random.key(1))
-    declared = {"roles": {"positions": Role.OTHER}, "axes": {"positions": "out in"}}
+    declared = {"roles": {("positions", "gain"): role}, "axes": {"positions": "out in"}}
     return plain(eqopt.presets.transformer(9, head=head), model, **declared)
 
 
@@ -44,6 +45,22 @@ def nnx_model():
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     rngs = nnx.Rngs(0)
     return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.LayerNorm(3, rngs=rngs))
+
+
+def non_trainable():
+    paramax = pytest.importorskip("paramax")
+    return arrays(w=(2,)) | {"fixed": paramax.NonTrainable(jnp.ones(2))}
+
+
+def nnx_variables():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.w = self.w_again = nnx.Param(jnp.ones(2))
+            self.total = nnx.Variable(jnp.ones(2))
+
+    return Net()
 
 
 LINEN = {"Dense_0": arrays(kernel=(2, 3), bias=(3,)), "LayerNorm_0": arrays(scale=(3,), bias=(3,))}
@@ -66,9 +83,9 @@ PROGRAMS = {
 }
 
 
-def assert_holds_the_state_in(path, opt):
+def assert_holds_the_state_in(path, opt, endings=("count", "/w")):
     saved, found = safetensors.numpy.load_file(path), opt.state_dict()
-    keys = [key for key in found if key.endswith(("count", "/w"))]
+    keys = [key for key in found if key.endswith(endings)]
     assert_same_bits([found[key] for key in keys], [saved[f"opt/{key}"] for key in keys])
 
 
@@ -80,6 +97,36 @@ def test_opens_whole_and_goes_on(name, tmp_path):
     before, after = map(safetensors.numpy.load_file, (path, tmp_path / "again"))
     assert_same_bits([after[key] for key in before], list(before.values()))
     assert_close(run(loaded["params"], loaded["opt"])[0], loaded["later"], 1e-4)
+
+
+@pytest.mark.parametrize(("name", "head"), [("preset-bare-array", "head.*"), ("preset-tied", None)])
+def test_a_bare_array_of_no_role_stays_in_the_presets_group_but_is_not_decayed(name, head):
+    path = FOLDER / f"{name}.safetensors"
+    opt = eqopt.load(path, with_extras(*preset(head, Role.OTHER)))["opt"]
+    assert_holds_the_state_in(path, opt, ("count", "positions", "gain"))
+    (row,) = (row for row in opt.summary().splitlines() if row.startswith("positions"))
+    assert "QHAdam" in row and "decayed" not in row
+
+
+@pytest.mark.parametrize(
+    ("name", "build"), [("flax-nnx", nnx_model), ("flax-linen", lambda: {"params": LINEN})]
+)
+def test_a_flax_run_goes_on_with_the_roles_that_are_now_known(name, build):
+    path = FOLDER / f"{name}.safetensors"
+    loaded = eqopt.load(path, with_extras(*spared((Role.BIAS, Role.NORM), build())))
+    assert_holds_the_state_in(path, loaded["opt"], ("count", "kernel", "bias", "scale"))
+    assert loaded["opt"].summary().count("decayed") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "build"), [("non-trainable", non_trainable), ("nnx-variables", nnx_variables)]
+)
+def test_the_slots_of_what_no_longer_trains_are_dropped(name, build):
+    path = FOLDER / f"{name}.safetensors"
+    with pytest.warns(UserWarning, match="do not train"):
+        loaded = eqopt.load(path, with_extras(*plain(eqopt.Adam(0.1), build())))
+    assert list(loaded["opt"].state["mu"]) == ["w"]
+    assert_holds_the_state_in(path, loaded["opt"])
 
 
 def test_what_a_role_picked_is_not_compared():

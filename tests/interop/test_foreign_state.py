@@ -178,6 +178,14 @@ def test_galore_projects_the_same_side(shape):
     assert_close(opt.descend(loss, params, rows(noises, 2))[0], rows(path, 2)[0], 1e-5)
 
 
+def test_galore_refuses_a_square_flax_kernel_whose_other_side_optax_projects():
+    params = {"kernel": jnp.eye(4)}
+    with pytest.raises(TypeError, match="GaLore takes"):
+        import_optax_state(
+            eqopt.GaLore(0.1, rank=2).init(params), contrib.galore(0.1, rank=2).init(params)
+        )
+
+
 def test_sophia():
     """Its later steps draw other random numbers than optax's."""
     p = np.ones(1, np.float32)

@@ -29,9 +29,9 @@ def trained(model, **choices):
 def test_the_summary_shows_what_was_declared():
     roles = [("tokens", Role.EMBEDDING), (lambda m: m["g"], Role.NORM)]
     opt = AdamW(0.1, no_decay=Role.NORM).init(PLAIN, axes={"qkv": "stack in 3*out"}, roles=roles)
-    assert "MATRIX stack in 3*out AdamW decayed" in column(opt, "qkv")
-    assert "EMBEDDING in out AdamW decayed" in column(opt, "tokens")
-    assert "NORM stack out AdamW -" in column(opt, "g")
+    assert "MATRIX stack in 3*out declaration AdamW decayed" in column(opt, "qkv")
+    assert "EMBEDDING in out declaration AdamW decayed" in column(opt, "tokens")
+    assert "NORM stack out declaration AdamW -" in column(opt, "g")
 
 
 def test_declarations_reach_the_other_selectors_and_roles_have_the_last_word():
@@ -180,7 +180,7 @@ def test_what_is_no_selector_gets_the_forms_that_work(selector):
         lambda: eqopt.Groups(some=(selector, SGD(0.1))).init(model),
         lambda: eqopt.ScaleRates(SGD(0.1), [(selector, 2)]).init(model),
     ):
-        with pytest.raises(TypeError, match=r"Use a glob .* a tree of booleans"):
+        with pytest.raises(TypeError, match=r"Use a name .* a tree of booleans"):
             use()
 
 

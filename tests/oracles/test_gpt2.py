@@ -15,6 +15,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from examples import gpt2
+from tests.model.readings import roles_and_axes
 
 SCRIPT = Path(gpt2.__file__).with_name("fine_tune_gpt2.py")
 NAME = "distilbert/distilgpt2"
@@ -65,6 +66,22 @@ def test_logits_match_the_reference(lenient):
     np.testing.assert_allclose(model(ids), expected.logits, rtol=0, atol=1e-3)  # they are near -100
     adapted = gpt2.with_adapters(model, 2, jax.random.key(0))
     np.testing.assert_allclose(gpt2.next_token_loss(adapted, ids), expected.loss, rtol=1e-5)
+
+
+def test_the_trace_explains_every_array(tiny, lenient):
+    model = gpt2.with_adapters(gpt2.load(tiny), 2, jax.random.key(0))
+    expected = dict.fromkeys(["tokens", "positions"], "EMBEDDING in out")
+    expected |= {"final_norm.gain": "NORM out", "final_norm.bias": "BIAS out"}
+    for norm in "attention_norm", "mlp_norm":
+        expected[f"blocks.{norm}.gain"] = "NORM stack out"
+        expected[f"blocks.{norm}.bias"] = "BIAS stack out"
+    for linear in "qkv", "attention_out", "mlp_in", "mlp_out":
+        matrix = "MATRIX stack in 3*out" if linear == "qkv" else "MATRIX stack in out"
+        expected |= {f"blocks.{linear}.weight": matrix, f"blocks.{linear}.lora_b": matrix}
+        expected[f"blocks.{linear}.lora_a"] = "MATRIX stack in out"
+        expected[f"blocks.{linear}.bias"] = "BIAS stack out"
+    ids = np.zeros((2, 8), np.int32)
+    assert roles_and_axes(model, trace=lambda m: gpt2.next_token_loss(m, ids)) == expected
 
 
 def test_lora_teaches_the_real_model(text, tmp_path):

@@ -9,9 +9,8 @@ import pytest
 import eqopt
 from eqopt.presets import transformer
 from tests import matrix_references as references
+from tests.model.architectures import ARCHITECTURES
 from tests.support import assert_close, trajectory
-
-BARE = {"positions": eqopt.Role.OTHER}
 
 
 def layers(tied):
@@ -34,24 +33,42 @@ def qhadam(w, grads, rates, decay):
         yield w
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_recipe(tied, x64):
+def forward(model):
+    x = (jax.vmap(model["tokens"])(np.arange(3)) + model["positions"]) * jnp.exp(model["log_rates"])
+    x = jax.vmap(lambda x: model["up"](model["norm"](x))[:4])(x)
+    return jax.vmap(model["head"])(x) if "head" in model else x @ model["tokens"].weight.T
+
+
+@pytest.mark.parametrize(
+    ("tied", "traced"),
+    [
+        (False, True),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(True, True), (True, False)]),
+        pytest.param(False, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_recipe(tied, traced, x64, lenient):
     steps, scale, rng = 400, 0.5, np.random.default_rng(0)
-    model = layers(tied)
-    grads = jax.tree.map(lambda x: 0.13 * rng.normal(size=(steps, *x.shape)), model)
-    opt = transformer(steps, head=None if tied else "head.*", rate_scale=scale)
-    path, _ = trajectory(opt, model, grads, axes={"positions": "out in"}, roles=BARE)
+    model = layers(tied) | {"log_rates": jnp.ones((3, 4))}
+    grads = jax.tree.map(lambda x: 0.12 * rng.normal(size=(steps, *x.shape)), model)
+    if traced:
+        path, _ = trajectory(transformer(steps, rate_scale=scale), model, grads, trace=forward)
+    else:
+        opt = transformer(steps, head=None if tied else "head.*", rate_scale=scale)
+        roles, axes = {"positions": eqopt.Role.EMBEDDING}, {"log_rates": "out out"}
+        path, _ = trajectory(opt, model, grads, roles=roles, axes=axes)
 
     norms = np.sqrt(sum(np.sum(g.reshape(steps, -1) ** 2, 1) for g in jax.tree.leaves(grads)))
     assert norms.min() < 1 < norms.max()
     shape = scale * np.interp(np.arange(steps), [0, 20, 100, 400], [0, 1, 1, 0])
     muon_rate, adam_rate = 0.08 * 0.5**0.3, 0.018 * 0.5**0.3
     by_width = (64 / 4) ** 0.5
-    factors = {"tokens": by_width if tied else 3, "positions": by_width, "head": by_width}
+    factors = {"tokens": by_width if tied else 3, "head": by_width}
+    factors["positions"] = by_width if tied and not traced else 3
     named = jax.tree.leaves_with_path(model)
     for (keys, w), g, found in zip(named, *map(jax.tree.leaves, (grads, path)), strict=True):
         w, g = np.asarray(w), (g.T / np.maximum(norms, 1)).T
-        if w.ndim == 1:
+        if w.ndim == 1 or keys[0].key == "log_rates":
             expected = qhadam(w, g, adam_rate * shape, 0)
         elif keys[0].key == "up":
             expected = references.whitened_muon(w, g, muon_rate * shape, 1.5 / muon_rate / steps)
@@ -114,3 +131,30 @@ def test_a_model_without_an_embedding():
 def test_plain_arrays_are_asked_for_their_roles():
     with pytest.raises(ValueError, match="roles="):
         transformer(10, head="head").init({"w": jnp.ones((2, 2)), "head": jnp.ones((2, 2))})
+
+
+def test_without_a_trace_the_head_must_be_named():
+    with pytest.raises(ValueError, match=r"output layer.*trace=.*head="):
+        transformer(10).init(eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)))
+
+
+def test_an_array_that_the_trace_does_not_explain_is_refused(lenient):
+    model = layers(tied=False) | {"log_rates": jnp.ones(4), "unused": jnp.ones((2, 2))}
+    with pytest.raises(TypeError, match=r"unused.*axes="):
+        transformer(10).init(model, trace=forward)
+
+
+@pytest.mark.parametrize("name", ["experts_gathered", "state_space", "vision_transformer", "tied"])
+def test_a_traced_model_needs_no_declaration(name, lenient):
+    architecture, rows = ARCHITECTURES[name], []
+
+    def init(model):
+        storage = eqopt.Storage(fuse=False)
+        opt = transformer(10).init(model, trace=architecture.function, storage=storage)
+        rows.extend(opt.summary().splitlines())
+
+    jax.eval_shape(init, architecture.model)
+    for array, (_, text) in architecture.arrays.items():
+        (row,) = (row for row in rows if row.startswith(f"{array} "))
+        assert ("WhitenedMuon" in row) == text.startswith("MATRIX")
+        assert ("decayed" in row) == text.startswith(("MATRIX", "HEAD", "EMBEDDING"))

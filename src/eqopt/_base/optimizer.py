@@ -59,7 +59,7 @@ class AbstractOptimizer(AbstractStateful):
         checks.check_order(gradient, model)
         named = layout.read(model)
         opt = sharding.following(self, named)
-        inputs = replicas.averaged(opt, Inputs(layout.read(gradient), value, weight))
+        inputs = replicas.averaged(opt, Inputs(layout.read_gradients(gradient), value, weight))
         options = StepOptions(model.structure, is_scaled=True, is_eager=not is_traced(named))
         new, opt = driver.compiled_update(opt, inputs, named, options)
         return layout.write(model, new), opt

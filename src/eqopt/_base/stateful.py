@@ -1,6 +1,6 @@
 """The public methods that optimizers and transforms share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -38,6 +38,7 @@ class AbstractStateful(Component):
         storage: Storage = DEFAULT_STORAGE,
         axes: Mapping[Any, str] | Sequence[tuple[Selector, str]] | None = None,
         roles: Mapping[Any, Role] | Sequence[tuple[Selector, Role]] | None = None,
+        trace: Callable[[Any], object] | None = None,
         master: object = None,
         args: Sequence[Any] = (),
     ) -> Self:
@@ -54,12 +55,15 @@ class AbstractStateful(Component):
             axes: By selector, a word for each axis: `in`, `out` or `stack`. `3*out` splits an
                 axis into three independent matrices, and `...` is any number of stack axes.
                 With both `in` and `out`, it makes the role `MATRIX`.
-            roles: By selector, the `Role` of arrays that no Equinox layer owns.
+            roles: By selector, the `Role` of arrays. It overrides their layers and the trace.
+            trace: A function of the model, such as `lambda m: loss_fn(m, batch)`. Its jaxpr tells
+                the roles and axes of arrays that no layer explains, and which is `Role.HEAD`.
+                It is traced once, and no arithmetic is run.
             master: The model before it was cast to half precision, whose low bits are kept.
             args: Example arguments of the loss, after the model, for an optimizer whose state
                 depends on their shapes.
         """
-        declared = Declarations(trainable, frozen, axes, roles)
+        declared = Declarations(trainable, frozen, axes, roles, trace)
         options = InitOptions(declared, storage, carry, master, tuple(args))
         return initialised(self, params, options)
 
@@ -112,6 +116,7 @@ class AbstractStateful(Component):
     def partition(self, params: Tree) -> tuple[Tree, Tree]:
         """`(trainable, rest)`, as `eqx.partition` gives them."""
         model, _ = read_model(self, params)
-        trains = {parameter.path for parameter in setup_of(self).trainable.values()}
+        layout = setup_of(self).layout
+        trains = layout.paths_of(model.structure, layout.trainable)
         others = model.structure.positions.keys() - trains
         return model.rebuild(dict.fromkeys(others)), model.rebuild(dict.fromkeys(trains))

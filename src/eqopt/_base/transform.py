@@ -54,9 +54,9 @@ class AbstractTransform(AbstractStateful, Generic[State]):
             raise TypeError(
                 f"{type(self).__name__} needs the parameters: call update(grads, params)."
             )
-        named_grads = layout.read(gradient)
+        named_grads = layout.read_gradients(gradient)
         new, transform = driver.transform_gradients(self, named_grads, named, gradient.structure)
-        return layout.write(gradient, new), transform
+        return layout.write_gradients(gradient, new), transform
 
     @abc.abstractmethod
     def update_leaf(

@@ -78,13 +78,18 @@ def updated_description(saved: Description, like: Component, version: int) -> De
     for key in options_made_by_roles(like):
         options.pop(key, None)
 
-    # Format 1 counted the arrays that now pass through as parameters.
-    passive = setup_of(like).layout.passive
-    if version == 1 and passive:
-        widest = describe(like, also=passive)
+    if retired := _no_longer_trained(like):
+        widest = describe(like, also=retired)
         _accept_between(options, current["options"], widest["options"])
         _accept_between(parameters, current["parameters"], widest["parameters"])
     return {**saved, "options": options, "parameters": parameters}
+
+
+def _no_longer_trained(like: Component) -> frozenset[str]:
+    """The arrays that an earlier release may have taken for trainable parameters."""
+    layout = setup_of(like).layout
+    locked = {name for name, parameter in layout.parameters.items() if parameter.is_locked}
+    return layout.passive.union(locked, layout.aliases)
 
 
 def _accept_between(saved: dict[str, str], least: dict[str, str], most: dict[str, str]) -> None:
@@ -123,16 +128,17 @@ def reordered_factors(like: Component, saved: Mapping[str, Any], version: int) -
 def without_slots_of_buffers(
     like: Component, saved: dict[str, Any], expected: Mapping[str, Any], source: str
 ) -> dict[str, Any]:
-    """Drop the slots of arrays that format 1's release trained, and that now pass through."""
-    dropped = {}
+    """Drop the slots of arrays that an earlier release trained, and that now pass through."""
+    dropped, retired = {}, _no_longer_trained(like)
     for key in saved.keys() - expected.keys():
-        for name in setup_of(like).layout.passive:
+        for name in retired:
             if key.endswith(f"/{name}"):
                 dropped[key] = name
     if dropped:
         warnings.warn(
-            f"{source} holds slots for {some(sorted(set(dropped.values())))}, which are state and "
-            "do not train. Those slots are dropped; name them in trainable= to keep them.",
+            f"{source} holds slots for {some(sorted(set(dropped.values())))}, which do not "
+            "train. Those slots are dropped. To go on training a model's state, name it in "
+            "trainable=.",
             stacklevel=5,
         )
     return {key: x for key, x in saved.items() if key not in dropped}

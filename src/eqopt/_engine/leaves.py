@@ -24,13 +24,18 @@ def leaf_of(component: Component, name: str, count: Any = None) -> Leaf:
 
 
 def selectors_picking(component: Component, name: str) -> tuple[str, ...]:
-    """The component's selector fields that pick this parameter."""
+    """The component's selector fields that pick this parameter.
+
+    `no_decay` also picks what gets no gradient, which decay alone would shrink to nothing.
+    """
     found = []
     for field in arguments(component):
         if is_selector(field) and not is_labelled(field):
             selection = getattr(component, field.name)
             if selection is not None and name in selection:
                 found.append(field.name)
+    if not setup_of(component).parameters[name].may_decay and "no_decay" not in found:
+        found.append("no_decay")
     return tuple(found)
 
 

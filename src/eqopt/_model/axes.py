@@ -23,13 +23,16 @@ class Role(enum.Enum):
 
     Attributes:
         MATRIX: The weight of a linear, convolutional or recurrent layer.
-        EMBEDDING: The table of an `Embedding`.
-        BIAS: The bias of a linear, convolutional or recurrent layer.
+        HEAD: The last such weight before the model's output, or that of a router. Only a trace
+            or a declaration tells it from a `MATRIX`.
+        EMBEDDING: A table whose rows are looked up, or that is added to the data or joined with it.
+        BIAS: A vector that is added to the data.
         NORM: The gain or shift of a normalisation layer.
         OTHER: Any other array, and one that nothing explains, like those in a plain dict.
     """
 
     MATRIX = "matrix"
+    HEAD = "head"
     EMBEDDING = "embedding"
     BIAS = "bias"
     NORM = "norm"
@@ -49,8 +52,8 @@ class Axes:
         inputs: The axes that run over input features, kernel positions included.
         stack: The axes with one entry per layer, such as those that `vmap` added.
         groups: The number of independent blocks in a grouped convolution.
-        splits: The number of independent matrices along each axis, where `init` was given
-            `axes=`. Otherwise it is empty.
+        splits: The number of independent matrices along each axis, as in a fused QKV. It may
+            be empty if there is one along each.
         known: False for an undeclared array of rank 2 or more. Its last two axes then stand in
             for the outputs and inputs, which suits only a formula that treats both alike.
     """

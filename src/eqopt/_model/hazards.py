@@ -50,6 +50,11 @@ def explain_absence(model: Flat) -> None:
             "values to train: init(opt, trainable='learning_rate')."
         )
     check_no_hidden_arrays({site.name: leaf for site, leaf in model}, "trained", is_inexact_array)
+    if state := [x.name for x, leaf in model if x.use is Use.STATE and is_inexact_array(leaf)]:
+        raise TypeError(
+            f"There is nothing to train, because only an nnx.Param trains by itself, and "
+            f"{some(state)} are not. Name what should train: init(model, trainable={state[0]!r})."
+        )
 
 
 def _check_no_ties(leaves: Mapping[str, object]) -> None:

@@ -1,10 +1,12 @@
-"""Read a parameter's role and axes from the Equinox layer that owns it."""
+"""Read a parameter's role and axes from the Equinox or Flax layer that owns it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from equinox import nn
 
 from .axes import Axes, Role
+from .foreign import class_names, is_flax_state, is_variable
 
 
 class Owner(NamedTuple):
@@ -16,6 +18,8 @@ class Owner(NamedTuple):
         layer: The name of the layer's class, or `None` if no known layer owns the array.
         groups: The number of groups of a convolution.
         follows_neighbours: It has no fixed rank, but is stacked like the layers near it.
+        output_axes: For a matrix: which of a single layer's axes are outputs.
+        is_by_name: Only the keys of a dict tell the layer, so nothing says if it is stacked.
     """
 
     role: Role
@@ -23,6 +27,14 @@ class Owner(NamedTuple):
     layer: str | None = None
     groups: int = 1
     follows_neighbours: bool = False
+    output_axes: tuple[int, ...] = (0,)
+    is_by_name: bool = False
+
+    def at(self, shape: tuple[int, ...]) -> "Owner":
+        """What it says of an array of this shape. A name explains no array of an unusual rank."""
+        if self.is_by_name and len(shape) != self.rank:
+            return NO_OWNER
+        return self
 
     def axes(self, shape: tuple[int, ...]) -> Axes:
         everything = tuple(range(len(shape)))
@@ -36,15 +48,27 @@ class Owner(NamedTuple):
         if self.follows_neighbours and len(own) > 1:
             return Axes(shape, own[-2:-1], own[-1:], stack)
         if self.role is Role.MATRIX:
-            # Equinox stores transposed convolutions as (out, in, *kernel) too.
-            return Axes(shape, own[:1], own[1:], stack, self.groups)
+            outputs = tuple(own[axis] for axis in self.output_axes)
+            inputs = tuple(axis for axis in own if axis not in outputs)
+            return Axes(shape, outputs, inputs, stack, self.groups)
         if self.role is Role.EMBEDDING:
             return Axes(shape, own[1:], own[:1], stack)
         return Axes(shape, own, stack=stack)
 
 
+NO_OWNER = Owner(Role.OTHER, None)
+
+
 def owner(layer: object, field: str) -> Owner:
     """What `layer` says of the array in this field."""
+    if isinstance(layer, Mapping):
+        return _linen_owner(layer, field)
+    if class_names(type(layer), "flax.nnx"):
+        return _nnx_owner(layer, field)
+    return _equinox_owner(layer, field)
+
+
+def _equinox_owner(layer: object, field: str) -> Owner:
     match layer, field:
         case nn.Linear(), "weight":
             found = Owner(Role.MATRIX, 2)
@@ -53,6 +77,7 @@ def owner(layer: object, field: str) -> Owner:
         case nn.Linear() | nn.GRUCell() | nn.LSTMCell(), "bias" | "bias_n":
             found = Owner(Role.BIAS, 1)
         case nn.Conv() | nn.ConvTranspose(), "weight":
+            # Equinox stores transposed convolutions as (out, in, *kernel) too.
             found = Owner(Role.MATRIX, 2 + layer.num_spatial_dims, groups=layer.groups)
         case nn.Conv() | nn.ConvTranspose(), "bias":
             found = Owner(Role.BIAS, 1 + layer.num_spatial_dims)
@@ -67,7 +92,7 @@ def owner(layer: object, field: str) -> Owner:
         case nn.PReLU(), _:
             found = Owner(Role.OTHER, None, follows_neighbours=True)
         case _:
-            return Owner(Role.OTHER, None)
+            return NO_OWNER
     return found._replace(layer=_equinox_class(layer))
 
 
@@ -76,3 +101,60 @@ def _equinox_class(layer: object) -> str:
     bases = [base for base in type(layer).__mro__ if base.__module__.startswith("equinox.nn.")]
     names = [base.__name__ for base in bases if base is not nn.StatefulLayer]
     return names[-1]
+
+
+_KERNEL = Owner(Role.MATRIX, 2, output_axes=(-1,))
+_BIAS, _NORM = Owner(Role.BIAS, 1), Owner(Role.NORM, 1)
+_NNX_NORMS = "BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"
+
+
+def _nnx_owner(layer: Any, field: str) -> Owner:
+    for name in sorted(class_names(type(layer), "flax.nnx")):
+        match name, field:
+            case ("Linear", "kernel") | ("LoRA", "lora_a" | "lora_b"):
+                found = _KERNEL
+            case "Linear" | "Conv" | "ConvTranspose", "bias":
+                found = _BIAS
+            case "LinearGeneral", "kernel":
+                inputs, outputs = len(layer.in_features), len(layer.out_features)
+                found = Owner(Role.MATRIX, inputs + outputs, output_axes=tuple(range(-outputs, 0)))
+            case "LinearGeneral", "bias":
+                found = Owner(Role.BIAS, len(layer.out_features))
+            case "Conv", "kernel":
+                rank, groups = len(layer.kernel_shape), layer.feature_group_count
+                found = _KERNEL._replace(rank=rank, groups=groups)
+            case "ConvTranspose", "kernel":
+                outputs = -2 if layer.transpose_kernel else -1
+                found = Owner(Role.MATRIX, len(layer.kernel_shape), output_axes=(outputs,))
+            case "Embed", "embedding":
+                found = Owner(Role.EMBEDDING, 2)
+            case "PReLU", "negative_slope":
+                found = Owner(Role.OTHER, 0)
+            case _, "scale" | "bias" if name in _NNX_NORMS:
+                found = _NORM
+            case _:
+                continue
+        return found._replace(layer=f"nnx.{name}")
+    return NO_OWNER
+
+
+_LINEN_LAYERS = {
+    ("kernel",): {"kernel": _KERNEL},
+    ("bias", "kernel"): {"kernel": _KERNEL, "bias": _BIAS},
+    ("scale",): {"scale": _NORM},
+    ("bias", "scale"): {"scale": _NORM, "bias": _NORM},
+    ("embedding",): {"embedding": Owner(Role.EMBEDDING, 2)},
+}
+
+
+def _linen_owner(layer: Mapping, field: str) -> Owner:
+    """Flax linen keeps a layer's parameters in a dict, and so does an NNX `State`."""
+    if field not in ("kernel", "bias", "scale", "embedding"):
+        return NO_OWNER
+    keys = [str(key) for key, x in layer.items() if not _is_no_parameter(x)]
+    found = _LINEN_LAYERS.get(tuple(sorted(keys)), {}).get(field)
+    return NO_OWNER if found is None else found._replace(layer="linen", is_by_name=True)
+
+
+def _is_no_parameter(entry: object) -> bool:
+    return entry is None or (is_variable(entry) and is_flax_state(type(entry), ()))

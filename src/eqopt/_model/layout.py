@@ -5,9 +5,11 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._math import Named, Tree, is_numeric
+from .foreign import with_sharing
 from .parameter import Parameter
 from .paths import Flat, Site, Structure, Use
 
@@ -21,12 +23,14 @@ class Layout:
         trainable: Those that this optimizer updates.
         constants: The paths of the Python floats that modules hold, which do not train.
         passive: The names of the arrays that are state, such as batch statistics.
+        aliases: For each further name of a shared Flax `Variable`, the name of the parameter.
     """
 
     parameters: dict[str, Parameter]
     trainable: dict[str, Parameter]
     constants: frozenset[str]
     passive: frozenset[str]
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._facts() == other._facts())
@@ -52,21 +56,45 @@ class Layout:
         """The leaves of `tree` that are parameters, or would be if `init` had seen them."""
         places = _places(self, tree.structure)
         found = {}
-        for position, name in places.known:
+        for position, name in places.known + places.aliases:
             if is_numeric(tree.leaves[position]):
-                found[name] = tree.leaves[position]
+                found.setdefault(name, tree.leaves[position])
         for position, name in places.unknown:
             if tree.is_floating(tree.leaves[position]):
                 found[name] = tree.leaves[position]
         return found
 
+    def read_gradients(self, tree: Flat) -> Named:
+        """As `read`. `jax.grad` gives a shared parameter a share of its gradient in each place."""
+        found = self.read(tree)
+        for position, name in _places(self, tree.structure).repeats:
+            if is_numeric(tree.leaves[position]):
+                found[name] = found[name] + tree.leaves[position]
+        return found
+
     def write(self, tree: Flat, named: Mapping[str, object]) -> PyTree:
         """`tree`, with these parameters replaced."""
-        leaves = list(tree.leaves)
-        for position, name in _places(self, tree.structure).known:
+        places, sites = _places(self, tree.structure), tree.structure.sites
+        new = tree.treedef.unflatten(_written(tree, places.known + places.aliases, named))
+        if not places.repeats:
+            return new
+        shared = {sites[at].path: self.parameters[name].path for at, name in places.repeats}
+        return with_sharing(new, shared)
+
+    def write_gradients(self, tree: Flat, named: Named) -> PyTree:
+        """As `write`, so that `read_gradients` gives `named` again."""
+        places = _places(self, tree.structure)
+        leaves = _written(tree, places.known + places.aliases, named)
+        for position, name in places.repeats:
             if name in named:
-                leaves[position] = named[name]
+                leaves[position] = jnp.zeros_like(named[name])
         return tree.treedef.unflatten(leaves)
+
+    def paths_of(self, structure: Structure, names: Collection[str]) -> set[str]:
+        """Every place of these parameters."""
+        places = _places(self, structure)
+        positions = [at for at, name in places.known + places.aliases if name in names]
+        return {structure.sites[position].path for position in positions}
 
     def as_tree(self, structure: Structure, named: Mapping[str, object]) -> PyTree:
         """`named` in the shape of the model, with None elsewhere, for a user's function."""
@@ -77,7 +105,8 @@ class Layout:
 
     def _facts(self) -> tuple:
         # Dicts compare equal in any order, but the order decides how state is packed.
-        return list(self.parameters.items()), list(self.trainable), self.constants, self.passive
+        ordered = list(self.parameters.items()), list(self.trainable)
+        return ordered, self.constants, self.passive, self.aliases
 
 
 class _Places(NamedTuple):
@@ -85,21 +114,38 @@ class _Places(NamedTuple):
 
     known: list[tuple[int, str]]  # where `init` saw a parameter
     unknown: list[tuple[int, str]]  # where a floating-point leaf would be a new parameter
+    aliases: list[tuple[int, str]]  # the further places of shared parameters
+    repeats: list[tuple[int, str]]  # those of them whose parameter has an earlier place here
+
+
+def _written(tree: Flat, places: list[tuple[int, str]], named: Mapping[str, object]) -> list:
+    leaves = list(tree.leaves)
+    for position, name in places:
+        if name in named:
+            leaves[position] = named[name]
+    return leaves
 
 
 @functools.lru_cache(maxsize=256)
 def _places(layout: Layout, structure: Structure) -> _Places:
     names_by_path = {x.path: name for name, x in layout.parameters.items()}
-    places = _Places([], [])
+    places = _Places([], [], [], [])
     for position, site in enumerate(structure.sites):
         is_name_taken = site.name in layout.parameters
-        if site.box is not None and is_name_taken:
+        if site.name in layout.aliases:
+            places.aliases.append((position, layout.aliases[site.name]))
+        elif site.box is not None and is_name_taken:
             # The gradient of a Flax module has keys where the module has attributes.
             places.known.append((position, site.name))
         elif site.path in names_by_path:
             places.known.append((position, names_by_path[site.path]))
         elif not _passes_through(layout, site):
             places.unknown.append((position, site.path if is_name_taken else site.name))
+    seen = {name for _, name in places.known}
+    for position, name in places.aliases:
+        if name in seen:
+            places.repeats.append((position, name))
+        seen.add(name)
     return places
 
 

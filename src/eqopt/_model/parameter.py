@@ -13,6 +13,7 @@ class Source(enum.Enum):
 
     DECLARATION = "declaration"
     LAYER = "layer"
+    TRACE = "trace"
 
 
 class Parameter(NamedTuple):
@@ -24,9 +25,12 @@ class Parameter(NamedTuple):
         role: What it does in its layer.
         axes: Its shape, and what each axis means.
         source: Where the role came from, or `None` if the array is undeclared.
-        layer: The name of the Equinox layer class that owns it, if one does.
+        layer: The name of the layer class that owns it, if one does.
         frozen: Whether the whole optimizer leaves it alone, not just one group.
         domain: The values that it may take, if it is another optimizer's hyperparameter.
+        is_tied: The trace showed it to be both a table and the matrix that maps back to its rows.
+        may_decay: False if the trace showed that it is read only through `stop_gradient`.
+        is_locked: The model itself says that it never trains, as `paramax.NonTrainable` does.
     """
 
     path: str
@@ -37,6 +41,9 @@ class Parameter(NamedTuple):
     layer: str | None = None
     frozen: bool = False
     domain: Any = None
+    is_tied: bool = False
+    may_decay: bool = True
+    is_locked: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,9 +13,7 @@ import jax.tree_util as jtu
 from jaxtyping import PyTree
 
 from .._math import is_inexact_array, is_python_float
-from . import layers
-
-_FLAX_STATISTICS = {"BatchStat", "Cache", "Intermediate", "RngState"}
+from . import foreign, layers
 
 
 class Use(enum.Enum):
@@ -23,7 +21,7 @@ class Use(enum.Enum):
 
     PARAMETER = enum.auto()
     SETTING = enum.auto()  # a hyperparameter of an optimizer or schedule that the model holds
-    STATE = enum.auto()  # such an optimizer's state, or a statistic of a Flax module
+    STATE = enum.auto()  # such an optimizer's state, or what a Flax module holds outside a `Param`
     BUFFER = enum.auto()  # never trains
 
 
@@ -56,6 +54,7 @@ class Flat:
     """A tree taken apart. Iterating gives each leaf with its site."""
 
     def __init__(self, tree: PyTree):
+        self.tree = tree
         self.leaves, self.treedef = jax.tree.flatten(tree)
         self.structure = _cached_structure(tree, self.treedef)
 
@@ -132,7 +131,7 @@ def _places(node: object, place: _Place) -> Iterator[_Place]:
     for key, child in jtu.tree_leaves_with_path(node, lambda x: x is not node):
         if not key:
             yield place
-        elif "Variable" in _flax_classes(type(node)):
+        elif foreign.is_variable(node):
             # Flax NNX wraps each array in a `Variable` for `init`, but not for `update`.
             yield from _places(child, place._replace(box=type(node)))
         else:
@@ -142,7 +141,10 @@ def _places(node: object, place: _Place) -> Iterator[_Place]:
 def _site(name: str, place: _Place) -> Site:
     keys = tuple(dotted((key,)) for key in place.path)
     classes = tuple(map(type, place.ancestors))
-    layer, field = (place.ancestors[-1], keys[-1]) if keys else (None, "")
+    layer, field = None, ""
+    for node, key in zip(place.ancestors, keys, strict=True):
+        if not foreign.only_wraps(type(node)):
+            layer, field = node, key
 
     # eqopt's own classes are defined in a later layer, so they are known by a mark.
     ours = [depth for depth, cls in enumerate(classes) if hasattr(cls, "_eqopt_kind")]
@@ -155,10 +157,10 @@ def _site(name: str, place: _Place) -> Site:
     is_equinox_state = any(issubclass(cls, eqx.nn.StateIndex | eqx.nn.State) for cls in classes)
     is_dropout_rate = isinstance(layer, eqx.nn.Dropout) and field == "p"
     is_our_state = any(our_field and not our_field.init for our_field in our_fields)
-    is_flax_statistic = place.box and _flax_classes(place.box) & _FLAX_STATISTICS
+    is_flax_state = foreign.is_flax_state(place.box, classes)
     if is_equinox_state or is_dropout_rate:
         use = Use.BUFFER
-    elif is_our_state or is_flax_statistic:
+    elif is_our_state or is_flax_state:
         use = Use.STATE
     elif ours:
         use = Use.SETTING
@@ -166,10 +168,6 @@ def _site(name: str, place: _Place) -> Site:
         use = Use.PARAMETER
     path, owner = jtu.keystr(place.path), layers.owner(layer, field)
     return Site(name, path, keys, classes, holder, place.box, use, owner, domain)
-
-
-def _flax_classes(cls: type) -> set[str]:
-    return {base.__name__ for base in cls.__mro__ if base.__module__.startswith("flax.")}
 
 
 def _is_module(node: object) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import enum
 import fnmatch
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -54,6 +55,15 @@ class Selection:
         return f"<{len(self)} parameters>"
 
 
+class Tied(enum.Enum):
+    """A selector for the tables that a trace showed to be output layers too."""
+
+    TABLES = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<tied tables>"
+
+
 @dataclasses.dataclass(frozen=True)
 class _Mask:
     """A tree of booleans, made hashable."""
@@ -67,7 +77,7 @@ class _Mask:
 
 def as_selector(value: Any, label: str = "") -> Any:
     """Check a selector's form, and make it hashable."""
-    if isinstance(value, str | type | Role | Selection | _Mask | None):
+    if isinstance(value, str | type | Role | Tied | Selection | _Mask | None):
         return value
     leaves = jax.tree.leaves(value)
     if leaves and leaves[0] is not value and all(map(_is_boolean, leaves)):
@@ -119,6 +129,8 @@ class Catalogue:
     def _check_roles_are_known(self, roles: list[Role], label: str) -> None:
         """A role may match nothing, unless an undeclared array could be what the user meant."""
         for role in roles:
+            if role is Role.HEAD:
+                self._check_there_is_no_head(label)
             suspects = [name for name, x in self._parameters().items() if x.could_be(role)]
             if suspects:
                 raise ValueError(
@@ -128,6 +140,18 @@ class Catalogue:
                     f"init(model, roles={{{suspects[0]!r}: {role!r}}}). Role.OTHER says that an "
                     "array has none of the usual roles."
                 )
+
+    def _check_there_is_no_head(self, label: str) -> None:
+        """No layer knows that it is the last, so any matrix could be, unless a table is."""
+        parameters = self._parameters()
+        matrices = [name for name, x in parameters.items() if x.role is Role.MATRIX]
+        if matrices and not any(x.is_tied for x in parameters.values()):
+            raise ValueError(
+                f"{label}: nothing tells which of {some(matrices)} is the output layer, Role.HEAD. "
+                "Let init find it, init(model, trace=lambda m: loss_fn(m, batch)), or declare it, "
+                "init(model, roles={name: Role.HEAD}). The preset also takes it as head=, which "
+                "is None if the embedding serves as the output layer."
+            )
 
     def _parameters(self) -> dict[str, Parameter]:
         """The candidates, less the settings and state that a model holds."""
@@ -154,6 +178,8 @@ class Catalogue:
                 return self._masked(selector, label)
             case Role():
                 return {name for name, x in self._parameters().items() if x.role is selector}
+            case Tied():
+                return {name for name, x in self._parameters().items() if x.is_tied}
             case type():
                 return {name for name, site in sites if _lies_in(site, selector)}
             case str():
@@ -268,6 +294,7 @@ def _fits(site: Site, glob: str) -> bool:
         return True
     # "*" and "*.weight" must not train what passes through: the glob has to mention it.
     if site.use is Use.STATE:
-        return glob.endswith(site.keys[-1]) if site.box else "state" in glob.split(".")
+        is_flax = site.box is not None or site.holder is None
+        return glob.endswith(site.keys[-1]) if is_flax else "state" in glob.split(".")
     fields = [key for key in site.keys[: site.holder] if not key.isdigit()]
     return not fields or fields[-1] in glob or glob.endswith(site.keys[-1])

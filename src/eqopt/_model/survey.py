@@ -1,18 +1,21 @@
 """Find a model's parameters, say what each one is, and decide which of them train."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._math import Tree, dtype_of, is_python_float, show
-from .axes import UNKNOWN, Role, parse_axes
+from . import foreign
+from .axes import UNKNOWN, Axes, Role, parse_axes
 from .hazards import explain_absence
 from .layers import Owner
 from .layout import Layout
 from .parameter import Parameter, Source
 from .paths import Flat, Site, Use
 from .selectors import Catalogue, Selector, as_pairs
+from .trace import Reading, read_trace
 
 # A declared role brings the axes of the Equinox layer that has it. A matrix has no such default.
 _RANKS = {Role.EMBEDDING: 2, Role.BIAS: 1, Role.NORM: 1}
@@ -25,22 +28,32 @@ class Declarations(NamedTuple):
     frozen: Selector = None
     axes: object = None
     roles: object = None
+    trace: object = None
 
 
 def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
     """The model's layout, and a catalogue of its parameters for selectors to pick from."""
     sites, shapes, found = {}, {}, {}
+    aliases = _aliases(model)
     for site, leaf in model:
-        if model.is_floating(leaf) and site.use is not Use.BUFFER:
+        if model.is_floating(leaf) and site.use is not Use.BUFFER and site.name not in aliases:
             sites[site.name] = site
             shapes[site.name] = tuple(np.shape(leaf))
     for site, leaf in model:
         if site.name in sites:
             found[site.name] = _as_its_layer_says(site, dtype_of(leaf), sites, shapes)
-    found = _as_declared(found, Catalogue(model, found), declared)
-
     # Other arrays, such as the hyperparameters of a held optimizer, train only if asked for.
     usual = {name for name, site in sites.items() if site.use is Use.PARAMETER}
+
+    by_layers = found
+    if declared.trace is not None:
+        traced = {name: x for name, x in found.items() if name in usual}
+        whole = Layout(traced, traced, frozenset(), frozenset(), aliases)
+        found = dict(found)
+        for name, reading in read_trace(declared.trace, model, whole).items():
+            found[name] = _as_traced(found[name], reading, sites[name].owner)
+    found = _as_declared(found, by_layers, Catalogue(model, found), declared)
+
     chosen = usual
     if declared.trainable is not None:
         selection = Catalogue(model, found).select(declared.trainable, "trainable", bool(usual))
@@ -50,6 +63,7 @@ def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
         explain_absence(model)
     catalogue = Catalogue(model, found)
     chosen = chosen - catalogue.select(declared.frozen, "frozen").names
+    chosen = {name for name in chosen if not found[name].is_locked}
 
     parameters = {name: x._replace(frozen=name not in chosen) for name, x in found.items()}
     constants, passive = set(), set()
@@ -60,21 +74,64 @@ def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
             constants.add(site.path)
         if site.use is Use.STATE and site.name in sites:
             passive.add(site.name)
-    layout = Layout(parameters, parameters, frozenset(constants), frozenset(passive))
+    aliases = {alias: name for alias, name in aliases.items() if name in parameters}
+    layout = Layout(parameters, parameters, frozenset(constants), frozenset(passive), aliases)
     return layout.restricted_to(chosen), catalogue
+
+
+def _aliases(model: Flat) -> dict[str, str]:
+    """For each further name of a Flax `Variable` that is in several places, its first name."""
+    names = {site.path: site.name for site in model.structure.sites if site.box is not None}
+    shared = foreign.shared_variables(model.tree) if names else {}
+    return {names[path]: names[first] for path, first in shared.items() if path in names}
 
 
 def _as_its_layer_says(
     site: Site, dtype: Any, sites: dict[str, Site], shapes: dict[str, tuple[int, ...]]
 ) -> Parameter:
-    owner, shape = site.owner, shapes[site.name]
+    shape = shapes[site.name]
+    owner = site.owner.at(shape)
     if owner.follows_neighbours:
         owner = owner._replace(rank=len(shape) - _stack_depth_nearby(site, sites, shapes))
     source = None if owner.layer is None else Source.LAYER
-    axes = owner.axes(shape)
-    return Parameter(
-        site.path, np.dtype(dtype), owner.role, axes, source, owner.layer, domain=site.domain
-    )
+    parameter = Parameter(site.path, np.dtype(dtype), owner.role, owner.axes(shape), source)
+    is_locked = any(map(foreign.is_non_trainable, site.ancestors))
+    return parameter._replace(layer=owner.layer, domain=site.domain, is_locked=is_locked)
+
+
+def _as_traced(parameter: Parameter, reading: Reading, owner: Owner) -> Parameter:
+    """A layer's type overrides the trace, which adds only the head, stack axes and splits."""
+    parameter = parameter._replace(may_decay=reading.has_gradient)
+    if parameter.source is None or (owner.is_by_name and _belies(reading, parameter)):
+        parameter = parameter._replace(role=reading.role, axes=reading.axes, source=Source.TRACE)
+
+    is_head = reading.role is Role.HEAD or reading.is_tied
+    if parameter.role is Role.MATRIX and is_head:
+        parameter = parameter._replace(role=Role.HEAD, source=Source.TRACE)
+    is_tied = parameter.role is Role.EMBEDDING and is_head
+    return parameter._replace(axes=_refined(parameter.axes, reading.axes), is_tied=is_tied)
+
+
+def _belies(reading: Reading, parameter: Parameter) -> bool:
+    """Whether the trace shows that an array with the name of a Flax parameter is none."""
+    if not reading.has_gradient:
+        return False
+    if parameter.role is Role.NORM:
+        return reading.role not in (Role.NORM, Role.BIAS)  # a norm's shift is added too
+    if parameter.role is Role.MATRIX and reading.role in (Role.MATRIX, Role.HEAD):
+        return reading.axes.inputs != parameter.axes.inputs
+    return reading.role is not parameter.role and reading.role is not Role.HEAD
+
+
+def _refined(axes: Axes, traced: Axes) -> Axes:
+    """A layer's axes, with the stack axes and splits that the trace has found among them."""
+    stack = tuple(x for x in axes.outputs[:-1] if x in traced.stack and axes.shape[x] > 1)
+    outputs = tuple(axis for axis in axes.outputs if axis not in stack)
+    axes = dataclasses.replace(axes, outputs=outputs, stack=tuple(sorted(axes.stack + stack)))
+    is_split_alike = all(axis in outputs for axis, parts in enumerate(traced.splits) if parts > 1)
+    if traced.splits and is_split_alike and axes.inputs and axes.groups == 1:
+        return dataclasses.replace(axes, splits=traced.splits)
+    return axes
 
 
 def _stack_depth_nearby(
@@ -82,7 +139,7 @@ def _stack_depth_nearby(
 ) -> int:
     """The number of stack axes of an array whose layer has no fixed rank, such as `PReLU`."""
     shape = shapes[site.name]
-    ranked = [other for other in sites.values() if other.owner.rank is not None]
+    ranked = [x for x in sites.values() if x.owner.at(shapes[x.name]).rank is not None]
     if not ranked:
         return len(shape)
     nearest = max(ranked, key=lambda other: _shared_depth(other, site))
@@ -96,9 +153,12 @@ def _shared_depth(a: Site, b: Site) -> int:
 
 
 def _as_declared(
-    found: dict[str, Parameter], catalogue: Catalogue, declared: Declarations
+    found: dict[str, Parameter],
+    by_layers: dict[str, Parameter],
+    catalogue: Catalogue,
+    declared: Declarations,
 ) -> dict[str, Parameter]:
-    """The parameters after `axes=` and `roles=`, which override what their layers say."""
+    """The parameters after `axes=` and `roles=`, which override their layers and the trace."""
 
     def read_axes(text: Any, name: str) -> Any:
         return None if text == UNKNOWN else parse_axes(text, name, found[name].shape)
@@ -115,10 +175,23 @@ def _as_declared(
             new_roles.setdefault(name, Role.MATRIX)
     for name, role in new_roles.items():
         parameter = parameters[name]
-        if role in _RANKS and parameter.role is Role.OTHER and new_axes.get(name) is None:
-            parameter = parameter._replace(axes=Owner(role, _RANKS[role]).axes(parameter.shape))
-        parameters[name] = parameter._replace(role=role, source=Source.DECLARATION)
+        if new_axes.get(name) is None:
+            parameter = parameter._replace(axes=_axes_for(role, parameter, by_layers[name]))
+        is_tied = parameter.is_tied and role is Role.EMBEDDING
+        parameters[name] = parameter._replace(
+            role=role, source=Source.DECLARATION, is_tied=is_tied, may_decay=True
+        )
     return parameters
+
+
+def _axes_for(role: Role, found: Parameter, by_layer: Parameter) -> Axes:
+    """The axes of an array of which only the role was declared."""
+    is_matrix = role in (Role.MATRIX, Role.HEAD)
+    if role is found.role or role is Role.OTHER or (is_matrix and found.axes.inputs):
+        return found.axes
+    if role in _RANKS and by_layer.role is Role.OTHER:
+        return Owner(role, _RANKS[role]).axes(found.shape)
+    return by_layer.axes
 
 
 def _by_name(

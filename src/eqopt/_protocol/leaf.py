@@ -18,7 +18,8 @@ class Leaf(eqx.Module):
         count: 1 on this parameter's first update, even if it joined the run late.
         role: What the parameter does in its layer.
         axes: What its axes mean.
-        decays: False if the rule's `no_decay` selector picks it.
+        decays: False if the rule's `no_decay` selector picks it, or if the trace showed that it
+            is read only through `stop_gradient`.
         selectors: The rule's selector fields that pick it.
         seed: The two 32-bit words that `key` is made from.
     """

@@ -32,6 +32,7 @@ def table(outermost: Component) -> str:
         "shape": {name: str(x.shape) for name, x in parameters.items()},
         "role": {name: x.role.name for name, x in parameters.items()},
         "axes": {name: str(x.axes) for name, x in parameters.items()},
+        "source": {name: x.source.value for name, x in parameters.items() if x.source},
         "rule": _rules(outermost),
         "status": _statuses(outermost),
     }

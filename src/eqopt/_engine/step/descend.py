@@ -35,7 +35,8 @@ def descend(
     rows = {}
     if known is not None:
         value, aux = with_aux(known[0], call.has_aux)
-        grads, value, _ = replicas.averaged(optimizer, Inputs(layout.read(Flat(known[1])), value))
+        given = Inputs(layout.read_gradients(Flat(known[1])), value)
+        grads, value, _ = replicas.averaged(optimizer, given)
     elif having(optimizer, "no_gradient"):
         value, aux = objective.loss(start)
         grads = {name: jnp.zeros_like(x) for name, x in start.items()}

@@ -109,7 +109,7 @@ def _state_for(
         if not fields and not (specs and kind_of(component) is Kind.RULE):
             continue  # a wrapper or a transform that optax lacked starts afresh
         try:
-            values = recipe(fields | {"shape": setup.parameters[name].shape}, now)
+            values = recipe(fields | {"axes": setup.parameters[name].axes}, now)
         except KeyError:
             values = {}
         slots = values.keys() - tracked

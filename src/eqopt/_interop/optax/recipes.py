@@ -19,7 +19,7 @@ SHARED = {
     *(*COUNTS, "count_m2", "step_count", "mini_step", "is_init_step", "is_initial_step"),
     *("estim_lr", "numerator_weighted", "barf", "gamma", "lb", "b1", "weight_sum", "max_lr"),
     *("max_dist", "sum_sq_norm_grads", "weighted_sq_norm_grads", "estim_sq_dist", "ns_coeffs"),
-    *("shape", "members"),  # added here: the parameter's, and how many share the state
+    *("axes", "members"),  # added here: the parameter's, and how many share the state
 }
 
 
@@ -88,10 +88,12 @@ def _dowg(state: Fields, component: Any) -> Fields:
 
 
 def _galore(state: Fields, component: Any) -> Fields:
-    moments, shape = {key: state[key] for key in ("mu", "nu")}, state["shape"]
+    moments, axes = {key: state[key] for key in ("mu", "nu")}, state["axes"]
+    shape = axes.shape
     if not state["projector"].size:
         return moments
-    if len(shape) != 2 or (shape[0] == shape[1] and component.outputs_last):
+    outputs_last = axes.outputs == (1,) if axes.known else component.outputs_last
+    if len(shape) != 2 or (shape[0] == shape[1] and outputs_last):
         raise KeyError("projector")  # it spans another side than ours
     turned = {key: x.T if shape[0] < shape[1] else x for key, x in moments.items()}
     return {key: x[None] for key, x in (turned | {"projector": state["projector"]}).items()}

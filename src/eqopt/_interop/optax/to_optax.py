@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ def to_optax(
     storage: Storage = DEFAULT_STORAGE,
     axes: Mapping[Any, str] | Sequence[tuple[Selector, str]] | None = None,
     roles: Mapping[Any, Role] | Sequence[tuple[Selector, Role]] | None = None,
+    trace: Callable[[Any], object] | None = None,
 ) -> Any:
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
 
@@ -52,6 +53,7 @@ def to_optax(
         storage: As for `init`.
         axes: As for `init`.
         roles: As for `init`.
+        trace: As for `init`. It gets the parameters as the client passes them to `init`.
 
     Example:
         ```python
@@ -74,9 +76,8 @@ def to_optax(
         )
 
     def init(params: PyTree) -> Any:
-        state = opt.init(
-            params, trainable=trainable, frozen=frozen, storage=storage, axes=axes, roles=roles
-        )
+        declared = {"axes": axes, "roles": roles, "trace": trace}
+        state = opt.init(params, trainable=trainable, frozen=frozen, storage=storage, **declared)
         _tell_flax(type(state))
         return remembering(state)
 

@@ -8,7 +8,7 @@ from ..refusals import USES_LOSS
 
 _ONE_COUNT = "the groups would no longer share one count"
 
-_DECLARE = "An array that no Equinox layer owns has only the role that init(roles=...) gives it."
+_DECLARE = "An array that no layer owns has only the role that init's trace= or roles= gives it."
 
 
 class Groups(AbstractWrapper[Any]):

@@ -1,0 +1,53 @@
+"""Recognise the objects of Flax and paramax by the names of their classes, without an import."""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+import jax
+import jax.tree_util as jtu
+from jaxtyping import PyTree
+
+
+@functools.lru_cache(maxsize=1024)
+def class_names(cls: type, package: str) -> frozenset[str]:
+    """The names of those among a class and its bases that the package defines."""
+    bases = (base for base in cls.__mro__ if f"{base.__module__}.".startswith(f"{package}."))
+    return frozenset(base.__name__ for base in bases)
+
+
+def is_variable(node: object) -> bool:
+    """Whether it is one of the boxes that Flax NNX keeps its arrays in."""
+    return "Variable" in class_names(type(node), "flax")
+
+
+def is_flax_state(box: type | None, ancestors: Iterable[type]) -> bool:
+    """In Flax NNX only a `Param` is a parameter: no other `Variable`, and no bare array."""
+    if box is not None:
+        return "Param" not in class_names(box, "flax")
+    return any("Module" in class_names(cls, "flax.nnx") for cls in ancestors)
+
+
+def is_non_trainable(cls: type) -> bool:
+    return "NonTrainable" in class_names(cls, "paramax")
+
+
+def only_wraps(cls: type) -> bool:
+    """Whether a layer uses what such a node holds as if the node were not there."""
+    return is_non_trainable(cls) or "AxisMetadata" in class_names(cls, "flax")
+
+
+def shared_variables(tree: PyTree) -> dict[str, str]:
+    """For each further place of an NNX `Variable` that is in several, the path of its first."""
+    first_paths, shared = {}, {}
+    for keys, node in jtu.tree_leaves_with_path(tree, is_variable):
+        path = jtu.keystr(keys)
+        if is_variable(node) and first_paths.setdefault(id(node), path) != path:
+            shared[path] = first_paths[id(node)]
+    return shared
+
+
+def with_sharing(tree: PyTree, shared: Mapping[str, str]) -> PyTree:
+    """Undo what flattening does to `shared_variables`, which is to make a copy for each place."""
+    pairs, treedef = jax.tree.flatten_with_path(tree, is_variable)
+    nodes = {jtu.keystr(keys): node for keys, node in pairs}
+    return treedef.unflatten([nodes.get(shared.get(path, path), x) for path, x in nodes.items()])

@@ -1,0 +1,150 @@
+"""A jaxpr as one flat list of steps, with its calls, loops and branches inlined."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn, Literal
+
+# The primitives that only call a jaxpr, each with the name of the argument that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "pjit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One array of the computation.
+
+    Attributes:
+        made_by: The step that computes it, or `None` for an input or a constant.
+        next_value: For the carry of a loop, the array that takes its place in the next round.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    made_by: "Step | None" = None
+    next_value: "Node | None" = None
+
+
+class Step(NamedTuple):
+    """One primitive of JAX, or one of those that stand for control flow.
+
+    Those are `loop_carry`, `loop_slice` and `loop_result`. A branch becomes a `select_n`.
+    """
+
+    name: str
+    params: Mapping[str, Any]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+
+class Graph:
+    """The steps of a jaxpr, in order. The body of a loop appears once."""
+
+    def __init__(self, jaxpr: Any):
+        self.steps: list[Step] = []
+        self.inputs = [_node(var) for var in _open(jaxpr).invars]
+        self.results = self._inline(jaxpr, self.inputs)
+
+    def _inline(self, jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
+        jaxpr = _open(jaxpr)
+        nodes = {var: _node(var) for var in jaxpr.constvars}
+        nodes.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def node_of(atom: Any) -> Node:
+            return _node(atom) if isinstance(atom, Literal) else nodes[atom]
+
+        for equation in jaxpr.eqns:
+            outputs = self._equation(equation, [node_of(atom) for atom in equation.invars])
+            nodes.update(zip(equation.outvars, outputs, strict=True))
+        return [node_of(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        name, params = equation.primitive.name, equation.params
+        if params.get("name") == "_resize":
+            # `jax.image.resize` multiplies by constant matrices, which must not pass for data.
+            return self._add("resize", params, inputs, equation.outvars)
+        if _CALLS.get(name) in params:
+            return self._inline(params[_CALLS[name]], inputs)
+        if name in _CONTROL_FLOW:
+            return _CONTROL_FLOW[name](self, equation, inputs)
+        return self._add(name, params, inputs, equation.outvars)
+
+    def _add(
+        self, name: str, params: Mapping[str, Any], inputs: list[Node], outvars: Sequence[Any]
+    ) -> list[Node]:
+        outputs = [_node(var) for var in outvars]
+        step = Step(name, params, inputs, outputs)
+        for node in outputs:
+            node.made_by = step
+        self.steps.append(step)
+        return outputs
+
+    def _cond(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        index, *operands = inputs
+        branches = [self._inline(branch, operands) for branch in equation.params["branches"]]
+        outputs = []
+        for var, *cases in zip(equation.outvars, *branches, strict=True):
+            outputs += self._add("select_n", {}, [index, *cases], [var])
+        return outputs
+
+    def _while(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        body = equation.params["body_jaxpr"]
+        for_the_condition = len(inputs) - len(_open(body).invars)
+        return self._loop(body, inputs[for_the_condition:], equation.outvars)
+
+    def _scan(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        return self._loop(equation.params["jaxpr"], inputs, equation.outvars)
+
+    def _loop(self, body: Any, inputs: list[Node], outvars: Sequence[Any]) -> list[Node]:
+        """The inputs are constants, carries and sliced arrays. Their ranks tell which is which."""
+        invars, returned = _open(body).invars, _open(body).outvars
+        inputs, unsliced = list(inputs), len(inputs)
+        for position, var in enumerate(invars):
+            if len(_shape(var)) < len(inputs[position].shape):
+                (inputs[position],) = self._add("loop_slice", {}, [inputs[position]], [var])
+                unsliced -= 1
+
+        count = sum(_shape(a) == _shape(b) for a, b in zip(returned, outvars, strict=True))
+        carries = {}  # by their position among the outputs
+        for index, position in enumerate(range(unsliced - count, unsliced)):
+            var = invars[position]
+            if returned[index] is not var:
+                (inputs[position],) = self._add("loop_carry", {}, [inputs[position]], [var])
+                carries[index] = inputs[position]
+
+        results = self._inline(body, inputs)
+        for index, carry in carries.items():
+            carry.next_value = results[index]
+        params, outputs = {"carries": list(carries.values())}, []
+        for result, var in zip(results, outvars, strict=True):
+            outputs += self._add("loop_result", params, [result], [var])
+        return outputs
+
+
+_CONTROL_FLOW: dict[str, Callable[[Graph, JaxprEqn, list[Node]], list[Node]]] = {
+    "cond": Graph._cond,
+    "scan": Graph._scan,
+    "while": Graph._while,
+}
+
+
+def _open(jaxpr: Any) -> Any:
+    """Only the structure matters, so the values that a closed jaxpr holds are left behind."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _node(atom: Any) -> Node:
+    return Node(_shape(atom), getattr(atom.aval, "dtype", None))
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())  # a token has none

@@ -1,0 +1,220 @@
+"""Primitives that combine arrays entry by entry, or join them."""
+
+import functools
+from collections.abc import Sequence
+
+from ..evidence import Operation, Strength
+from ..spans import Fact, Span, Spans, blank, joined, labels, note, resized
+from ..values import How, Kind, Value, View, kind_of_data
+
+
+def add(op: Operation) -> list[Value]:
+    return [combine(op, _aligned(op), [How.ADDED] * len(op.inputs))]
+
+
+def multiply(op: Operation) -> list[Value]:
+    return [combine(op, _aligned(op), [How.MULTIPLIED] * len(op.inputs))]
+
+
+def divide(op: Operation) -> list[Value]:
+    return [combine(op, _aligned(op), [How.MULTIPLIED, How.OTHERWISE])]
+
+
+def nonlinear(op: Operation) -> list[Value]:
+    result = combine(op, _aligned(op), [How.OTHERWISE] * len(op.inputs))
+    return [result._replace(is_normalised=False)]
+
+
+def root(op: Operation) -> list[Value]:
+    (result,) = nonlinear(op)
+    return [result._replace(is_normalised=result.kind is not Kind.UNIFORM)]
+
+
+def power(op: Operation) -> list[Value]:
+    """A scalar exponent is not known, and may be that of a root."""
+    return root(op) if op.inputs[1].kind is Kind.UNIFORM else nonlinear(op)
+
+
+def compare(op: Operation) -> list[Value]:
+    """A mask that is made from a weight, as in `W * (abs(W) > limit)`, is no use of its values."""
+    (result,) = nonlinear(op)
+    for view in result.views:
+        op.use(view, How.OTHERWISE, Strength.PENALTY)
+    return [result._replace(views=())]
+
+
+def equal(op: Operation) -> list[Value]:
+    """Indices that are compared with a range of numbers become a one-hot encoding."""
+    (result,) = compare(op)
+    for position, counter in enumerate(op.inputs):
+        for axis, spans in enumerate(counter.spans):
+            is_broadcast = op.shape_of(1 - position)[axis : axis + 1] in ((), (1,))
+            if is_broadcast and counter.counts_along in labels([spans]):
+                if op.is_routed:
+                    note([spans], Fact.CHOSEN)
+                return [result._replace(one_hot_along=counter.counts_along)]
+    return [result]
+
+
+def select(op: Operation) -> list[Value]:
+    """A choice among weights, or between a weight and a number, is still a weight."""
+    condition, *cases = _aligned(op)
+    kinds = {case.kind for case in cases}
+    if Kind.WEIGHT in kinds and kinds <= {Kind.WEIGHT, Kind.UNIFORM}:
+        operands = [x for x in (condition, *cases) if x.kind is Kind.WEIGHT]
+        hows = [How.OTHERWISE if x is condition else How.JOINED for x in operands]
+        return [combine(op, operands, hows)]
+    return [combine(op, [condition, *cases], [How.OTHERWISE] + [How.JOINED] * len(cases))]
+
+
+def concatenate(op: Operation) -> list[Value]:
+    operands = []
+    for value, node in zip(op.inputs, op.step.inputs, strict=True):
+        value = value._replace(outputs_of=())
+        operands.append(value.moved(functools.partial(resized, old=node.shape, new=op.shape)))
+    return [combine(op, operands, [How.JOINED] * len(operands))]
+
+
+def stack(op: Operation) -> list[Value]:
+    axis = op.params["axis"]
+
+    def with_new_axis(spans: Spans) -> Spans:
+        return (*spans[:axis], *blank([op.shape[axis]]), *spans[axis:])
+
+    operands = [value.moved(with_new_axis) for value in op.inputs]
+    return [combine(op, operands, [How.JOINED] * len(operands))]
+
+
+def dynamic_update_slice(op: Operation) -> list[Value]:
+    update = op.inputs[1].moved(lambda spans: resized(spans, op.shape_of(1), op.shape))
+    return [combine(op, [op.inputs[0], update], [How.JOINED] * 2)]
+
+
+def _aligned(op: Operation) -> list[Value]:
+    """The inputs, broadcast to the shape of the output. Scalar constants stay as they are."""
+    shape, aligned = op.shape, []
+
+    def stretched(spans: Spans, old: tuple[int, ...]) -> Spans:
+        if not old:
+            return blank(shape)
+        triples = zip(spans, old, shape, strict=True)
+        return tuple(axis if a == b else (Span(None, b),) for axis, a, b in triples)
+
+    for value, node in zip(op.inputs, op.step.inputs, strict=True):
+        if node.shape != shape and (node.shape or value.kind is Kind.WEIGHT):
+            value = value.moved(functools.partial(stretched, old=node.shape))
+        aligned.append(value)
+    return aligned
+
+
+def combine(op: Operation, operands: Sequence[Value], hows: Sequence[How]) -> Value:
+    """The result of operands of one shape, or scalars. `hows` says what is done with each."""
+    spans = None
+    for operand in operands:
+        if operand.spans:
+            spans = operand.spans if spans is None else tuple(map(joined, spans, operand.spans))
+    spans = blank(op.shape) if spans is None else spans
+
+    weights = [x for x in operands if x.kind is Kind.WEIGHT]
+    data = [x for x in operands if x.kind is not Kind.WEIGHT and not _is_number(x)]
+    if not weights and all(x.kind is Kind.UNIFORM for x in operands):
+        return Value(Kind.UNIFORM, spans)
+    if weights and (not data or _is_still_a_weight(op, weights, data, hows)):
+        return Value(Kind.WEIGHT, spans, _combined_views(operands, hows))
+
+    result = Value(
+        kind_of_data(operands),
+        spans,
+        outputs_of=_common_outputs(op, data),
+        features=next((x.features for x in reversed(data) if x.features), ()),
+        is_normalised=How.MULTIPLIED in hows and any(x.is_normalised for x in data),
+    )
+    if len(data) == 1 and not weights:
+        return result._replace(rows_of=data[0].rows_of)
+    return _after_meeting(op, operands, hows, result)
+
+
+def _after_meeting(
+    op: Operation, operands: Sequence[Value], hows: Sequence[How], result: Value
+) -> Value:
+    """Note what is done here with each weight, and with each row that was looked up."""
+    # Beside a constant, it may be a penalty such as (W - W0)**2. That leads into no layer.
+    is_certain = op.step.outputs[0] in op.outlook.meets_weight
+    is_certain = is_certain or any(x.kind is Kind.ACTIVATION for x in operands)
+    strength = Strength.CERTAIN if is_certain else Strength.DOUBTFUL
+
+    features = result.features
+    for operand, how in zip(operands, hows, strict=True):
+        for view in operand.views:
+            op.use(view, how, strength, data=result)
+            if how is How.MULTIPLIED and result.is_normalised and len(view.axes) > 1:
+                features = tuple(op.evidence.dims[view.name])
+        for lookup in operand.rows_of:
+            if lookup.then is None:
+                lookup.then, lookup.data = how, result
+    return result._replace(features=features)
+
+
+def _is_number(value: Value) -> bool:
+    return not value.spans and value.kind is not Kind.ACTIVATION
+
+
+def _is_still_a_weight(
+    op: Operation, weights: list[Value], data: list[Value], hows: Sequence[How]
+) -> bool:
+    """Whether a matrix is only being scaled, masked, padded or added to a constant one."""
+    matrices = [view for weight in weights for view in weight.views if len(view.axes) > 1]
+    if not matrices:
+        return False
+    if not any(x.spans for x in data):
+        return True
+    constants = {Kind.UNIFORM} if How.JOINED in hows else {Kind.UNIFORM, Kind.CONSTANT}
+    return op.makes_a_matrix and all(x.kind in constants for x in data)
+
+
+def _combined_views(operands: Sequence[Value], hows: Sequence[How]) -> tuple[View, ...]:
+    most_axes = max((len(view.axes) for x in operands for view in x.views), default=0)
+    views = []
+    for operand, how in zip(operands, hows, strict=True):
+        for view in operand.views:
+            if how is How.OTHERWISE:
+                view = view.with_fate(how)
+            elif view.joined_by is None and len(view.axes) < most_axes:
+                view = view._replace(joined_by=how)
+            views.append(view)
+    # `W * sigmoid(W)` is a nonlinear function of W, though one of its factors is not.
+    changed = {view.name for view in views if view.fate is not None}
+    return tuple(dict.fromkeys(x for x in views if x.fate is not None or x.name not in changed))
+
+
+def _common_outputs(op: Operation, data: list[Value]) -> tuple[View, ...]:
+    """A sum of parallel products is the output of each. A residual stream is that of none."""
+    activations = [x for x in data if x.kind is Kind.ACTIVATION and x.spans and not x.rows_of]
+    if not all(x.outputs_of for x in activations):
+        return ()
+    views = dict.fromkeys(view for x in activations for view in x.outputs_of)
+    return () if any(view.product & op.history.hidden for view in views) else tuple(views)
+
+
+_NONLINEAR = """
+    abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos cosh
+    digamma erf erf_inv erfc exp exp2 expm1 floor igamma igammac integer_pow
+    lgamma log log1p logistic max min nextafter not or rem round shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh square tan tanh xor
+"""
+
+RULES = {
+    **dict.fromkeys(_NONLINEAR.split(), nonlinear),
+    **dict.fromkeys(("add", "add_any", "complex", "sub"), add),
+    **dict.fromkeys(("ge", "gt", "is_finite", "le", "lt", "ne"), compare),
+    **dict.fromkeys(("rsqrt", "sqrt"), root),
+    "concatenate": concatenate,
+    "div": divide,
+    "dynamic_update_slice": dynamic_update_slice,
+    "eq": equal,
+    "mul": multiply,
+    "neg": multiply,
+    "pow": power,
+    "select_n": select,
+    "stack": stack,
+}

@@ -1,0 +1,119 @@
+"""Primitives that read or write entries by an index."""
+
+import math
+from collections.abc import Callable, Collection
+
+from ..evidence import Operation, sides_of
+from ..spans import Dim, Fact, Span, Spans, blank, joined, labels, note, resized
+from ..values import How, Kind, Pick, Value, kind_of_data
+from .opaque import unknown
+
+_FIXED_INDEX = 1  # the source of an index that derives from numbers alone
+
+
+def gather(op: Operation) -> list[Value]:
+    operand, indices = op.inputs
+    numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
+    batch = list(indices.spans[:-1])
+    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    places = dict(pairs)  # of the operand's batch axes, among those of the indices
+    for axis, place in places.items():
+        batch[place] = joined(operand.spans[axis], batch[place])
+    picked = [axis for axis in numbers.start_index_map if sizes[axis] == 1]
+
+    def arranged(spans: Spans, batch: Spans) -> Spans:
+        dropped = (*numbers.collapsed_slice_dims, *places)
+        spans = _windows(spans, op.shape_of(0), sizes, picked)
+        kept = (x for axis, x in enumerate(spans) if axis not in dropped)
+        others = iter(batch)
+        return tuple(
+            next(kept if i in numbers.offset_dims else others) for i in range(len(op.shape))
+        )
+
+    def move(spans: Spans) -> Spans:
+        own_batch = list(blank(op.shape_of(1)[:-1]))
+        for axis, place in places.items():
+            own_batch[place] = spans[axis]
+        return arranged(spans, tuple(own_batch))
+
+    if operand.kind is Kind.WEIGHT:
+        note([operand.spans[axis] for axis in places], Fact.BATCHED)
+    return [look_up(op, operand, picked, move, arranged(operand.spans, tuple(batch)))]
+
+
+def dynamic_slice(op: Operation) -> list[Value]:
+    picked = [axis for axis, size in enumerate(op.shape) if size == 1]
+
+    def move(spans: Spans) -> Spans:
+        return _windows(spans, op.shape_of(0), op.shape, picked)
+
+    return [look_up(op, op.inputs[0], picked, move, move(op.inputs[0].spans))]
+
+
+def _windows(spans: Spans, old: tuple[int, ...], new: tuple[int, ...], picked: list[int]) -> Spans:
+    windows = list(resized(spans, old, new))
+    for axis in picked:
+        if old[axis] > 1:
+            windows[axis] = (Span(None, 1),)
+    return tuple(windows)
+
+
+def look_up(
+    op: Operation,
+    table: Value,
+    picked: Collection[int],
+    move: Callable[[Spans], Spans],
+    spans: Spans,
+) -> Value:
+    """The entries of `table` at some indices along the `picked` axes.
+
+    `move` arranges the axes of its views as those of the result, whose own are `spans`.
+    """
+    sizes = {axis: math.prod(span.size for span in table.spans[axis]) for axis in picked}
+    picked = [axis for axis in picked if sizes[axis] > 1]
+    if table.kind is not Kind.WEIGHT:
+        if op.is_routed:
+            note([table.spans[axis] for axis in picked], Fact.CHOSEN)
+        return Value(kind_of_data(op.inputs), spans, features=table.features)
+    if not picked:
+        return table.moved(move)._replace(spans=spans)
+
+    pick = Pick(math.prod(sizes.values()), op.history.sources or _FIXED_INDEX)
+    views = [view._replace(picks=(*view.picks, pick)) for view in table.views]
+    chosen = table._replace(views=tuple(views)).moved(move)
+    if op.makes_a_matrix and any(len(view.axes) > 1 for view in chosen.views):
+        # It is a matrix from a stack. What computed its index is a router, even with no `top_k`.
+        if op.history.sources:
+            op.evidence.routers |= op.history.last_products
+        return chosen._replace(spans=spans)
+
+    words = ["in" if axis in picked else "out" for axis in range(len(table.spans))]
+    uses = tuple(op.use(view, How.LOOKED_UP, sides=sides_of(view, words)) for view in views)
+    features = labels(x for axis, x in enumerate(table.spans) if axis not in picked)
+    return Value(Kind.ACTIVATION, spans, rows_of=uses, features=tuple(features))
+
+
+def scatter(op: Operation) -> list[Value]:
+    operand, _, updates = op.inputs
+    if Kind.WEIGHT in (operand.kind, updates.kind):
+        return unknown(op)
+    numbers, spans = op.params["dimension_numbers"], list(operand.spans)
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = [axis for axis in range(len(spans)) if axis not in dropped]
+    for axis, place in zip(windows, numbers.update_window_dims, strict=True):
+        if op.shape[axis] == op.shape_of(2)[place]:
+            spans[axis] = joined(spans[axis], updates.spans[place])
+    if op.is_routed:
+        for axis in numbers.scatter_dims_to_operand_dims:
+            spans[axis] = joined(spans[axis], (Span(Dim(), op.shape[axis]),))
+            note([spans[axis]], Fact.CHOSEN)
+    return [Value(kind_of_data(op.inputs), tuple(spans))]
+
+
+_SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max scatter_add"
+
+RULES = {
+    **dict.fromkeys(_SCATTERS.split(), scatter),
+    "dynamic_slice": dynamic_slice,
+    "gather": gather,
+}

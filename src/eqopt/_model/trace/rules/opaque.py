@@ -1,0 +1,29 @@
+"""The rule for primitives that have none of their own. It makes their weights undeclared."""
+
+from ..evidence import Operation
+from ..spans import Fact, blank, note
+from ..values import How, Kind, Value, View, kind_of_data
+
+
+def unknown(op: Operation) -> list[Value]:
+    views = [view for value in op.inputs for view in value.views]
+    shapes = [node.shape for node in op.step.outputs]
+    for value in op.inputs:
+        note(value.spans, Fact.LOST)
+
+    kinds = {value.kind for value in op.inputs}
+    if Kind.WEIGHT in kinds and kinds <= {Kind.WEIGHT, Kind.UNIFORM}:
+        # It may be part of a penalty, so it counts only if its result meets the data.
+        names = dict.fromkeys(view.name for view in views)
+        return [_made_from(list(names), shape) for shape in shapes]
+
+    for view in views:
+        op.use(view, How.UNKNOWN)
+    if any(len(view.axes) > 1 for view in views):
+        op.new_product()  # it may be the head, so no matrix before it can be called that
+    return [Value(kind_of_data(op.inputs), blank(shape)) for shape in shapes]
+
+
+def _made_from(names: list[str], shape: tuple[int, ...]) -> Value:
+    views = tuple(View(name, blank(shape), fate=How.UNKNOWN) for name in names)
+    return Value(Kind.WEIGHT, blank(shape), views)

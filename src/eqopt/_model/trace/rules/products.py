@@ -1,0 +1,207 @@
+"""Matrix products and convolutions."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from ..evidence import Operation, sides_of
+from ..spans import Axis, Fact, Origin, Span, Spans, blank, joined, labels, note, resized
+from ..values import How, Kind, Pick, Value, View, kind_of_data
+from .arithmetic import combine
+from .lookups import look_up
+from .opaque import unknown
+from .reductions import reduced
+
+
+class _Side(NamedTuple):
+    """One operand of a `dot_general`, and the part that each of its axes plays."""
+
+    value: Value
+    shape: tuple[int, ...]
+    is_first: bool
+    contracted: tuple[int, ...]
+    batch: tuple[int, ...]
+    groups: tuple[int, ...] = ()  # in a ragged product
+
+    @property
+    def free(self) -> list[int]:
+        others = (*self.contracted, *self.batch, *self.groups)
+        return [axis for axis in range(len(self.shape)) if axis not in others]
+
+    @property
+    def words(self) -> list[str]:
+        """What its axes are, if it is the matrix."""
+        words = dict.fromkeys(self.contracted, "in") | dict.fromkeys(self.free, "out")
+        return [words.get(axis, "stack") for axis in range(len(self.shape))]
+
+    def placed(self, spans: Spans, others: Spans) -> Spans:
+        """The product's axes, from this operand's and from the free ones of the other."""
+        batch, free = _take(spans, self.batch), _take(spans, self.free)
+        return batch + (free + others if self.is_first else others + free)
+
+    def placed_beside(self, other: "_Side", spans: Spans) -> Spans:
+        return self.placed(spans, blank(other.shape[axis] for axis in other.free))
+
+
+def dot_general(op: Operation) -> list[Value]:
+    lhs, rhs = _sides(op, op.params["dimension_numbers"])
+    spans = _lined_up(lhs, rhs)
+    if not lhs.contracted:
+        operands = [a.value.moved(partial(a.placed_beside, b)) for a, b in [(lhs, rhs), (rhs, lhs)]]
+        return [combine(op, operands, [How.MULTIPLIED] * 2)]
+
+    if lhs.value.kind is rhs.value.kind is Kind.WEIGHT:
+        return [_of_two_weights(op, lhs, rhs, spans)]
+    if lhs.value.kind is Kind.WEIGHT:
+        return [_with_data(op, lhs, rhs, spans)]
+    if rhs.value.kind is Kind.WEIGHT:
+        return [_with_data(op, rhs, lhs, spans)]
+    note(_take(lhs.value.spans, lhs.batch) + _take(rhs.value.spans, rhs.batch), Fact.HEADS)
+    return [Value(kind_of_data(op.inputs), spans)]
+
+
+def ragged_dot_general(op: Operation) -> list[Value]:
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    lhs, rhs = _sides(op, numbers.dot_dimension_numbers)
+    groups = tuple(numbers.rhs_group_dimensions)
+    if not groups or lhs.value.kind is Kind.WEIGHT or rhs.value.kind is not Kind.WEIGHT:
+        return unknown(op)
+    pick = Pick(rhs.shape[groups[0]], op.history.sources)
+    views = tuple(view._replace(picks=(*view.picks, pick)) for view in rhs.value.views)
+    rhs = rhs._replace(value=rhs.value._replace(views=views), groups=groups)
+    return [_applied(op, rhs, lhs, _lined_up(lhs, rhs))]
+
+
+def _sides(op: Operation, numbers: tuple) -> tuple[_Side, _Side]:
+    contracted, batch = numbers
+    return (
+        _Side(op.inputs[0], op.shape_of(0), True, tuple(contracted[0]), tuple(batch[0])),
+        _Side(op.inputs[1], op.shape_of(1), False, tuple(contracted[1]), tuple(batch[1])),
+    )
+
+
+def _lined_up(lhs: _Side, rhs: _Side) -> Spans:
+    """Join the dimensions that the operands share, and return the product's axes."""
+    spans = list(lhs.value.spans)
+    for ours, theirs in zip(lhs.contracted + lhs.batch, rhs.contracted + rhs.batch, strict=True):
+        spans[ours] = joined(spans[ours], rhs.value.spans[theirs])
+    return lhs.placed(tuple(spans), _take(rhs.value.spans, rhs.free))
+
+
+def _with_data(op: Operation, weight: _Side, data: _Side, spans: Spans) -> Value:
+    """A one-hot encoding looks up rows, and a router's gates blend matrices."""
+    if len(data.contracted) == 1:
+        dims = list(labels(_take(data.value.spans, data.contracted)))
+        is_one_hot = data.value.one_hot_along in dims
+        is_gates = any(dim.root.facts & {Fact.CHOSEN, Fact.SOFTMAX} for dim in dims)
+        is_gates = is_gates and not op.history.last_products & ~op.evidence.gates
+        if is_one_hot or (is_gates and len(weight.free) > 1 and op.makes_a_matrix):
+            note(_take(weight.value.spans, weight.batch), Fact.BATCHED)
+            move = partial(weight.placed_beside, data)
+            return look_up(op, weight.value, weight.contracted, move, spans)
+    return _applied(op, weight, data, spans)
+
+
+def _applied(op: Operation, weight: _Side, data: _Side, spans: Spans) -> Value:
+    note(_take(weight.value.spans, weight.batch), Fact.BATCHED)
+    bit, outputs = op.new_product(), []
+    for view in weight.value.views:
+        op.use(view, How.CONTRACTED, sides=sides_of(view, weight.words), product=bit)
+        outputs.append(View(view.name, weight.placed_beside(data, view.spans), product=bit))
+    features = tuple(labels(_take(weight.value.spans, weight.free)))
+    return Value(Kind.ACTIVATION, spans, outputs_of=tuple(outputs), features=features)
+
+
+def _of_two_weights(op: Operation, lhs: _Side, rhs: _Side, spans: Spans) -> Value:
+    """They are the factors of one weight, unless one is a learnt input to the other."""
+    if not lhs.free and not rhs.free:
+        return reduced(op, spans)
+    for side, other in (lhs, rhs), (rhs, lhs):
+        if how := _as_input(side):
+            for view in side.value.views:
+                op.use(view, how, data=side.value)
+            return _applied(op, other, side, spans)
+    return Value(Kind.WEIGHT, spans, _as_factor(lhs, rhs) + _as_factor(rhs, lhs))
+
+
+def _as_input(side: _Side) -> How | None:
+    """A vector is no factor, and nor is an array that was repeated for each example."""
+    if not side.free:
+        return How.OTHERWISE
+    for axis in side.free:
+        along = [view.spans[axis] for view in side.value.views if view.fate is None]
+        if along and side.shape[axis] > 1 and not any(labels(along)):
+            return How.JOINED
+    return None
+
+
+def _as_factor(side: _Side, other: _Side) -> tuple[View, ...]:
+    cofactors = {view.name for view in other.value.views if len(view.axes) > 1}
+    views = []
+    for view in side.value.views:
+        inner = [axis for x in labels(_take(view.spans, side.contracted)) for axis in x.axes]
+        label = Origin(tuple(inner), is_slowest=False, is_inner=True) if inner else None
+        others = tuple((Span(label, other.shape[axis]),) for axis in other.free)
+        spans = side.placed(view.spans, others)
+        views.append(view._replace(spans=spans, cofactors=view.cofactors | cofactors))
+    return tuple(views)
+
+
+def conv_general_dilated(op: Operation) -> list[Value]:
+    data, kernel = op.inputs
+    numbers, groups = op.params["dimension_numbers"], op.params["feature_group_count"]
+    if op.params["batch_group_count"] > 1 or (data.views and not kernel.views):
+        return unknown(op)
+    batch, channels, *positions = _take(data.spans, numbers.lhs_spec)
+    outputs, inputs = _take(kernel.spans, numbers.rhs_spec[:2])
+    if groups == 1:
+        joined(channels, inputs)
+    elif len(outputs) > 1 and outputs[0].size == channels[0].size and groups % outputs[0].size == 0:
+        # This is how vmap runs one convolution for each member of an ensemble.
+        note([joined(outputs[:1], channels[:1])], Fact.BATCHED)
+        joined(channels[1:], inputs)
+
+    def placed(batch: Axis, outputs: Axis, positions: Spans) -> Spans:
+        by_place = dict(zip(numbers.out_spec, (batch, outputs, *positions), strict=True))
+        return _take(by_place, range(len(op.shape)))
+
+    lengths = [op.shape[axis] for axis in numbers.out_spec]
+    old_lengths = [op.shape_of(0)[axis] for axis in numbers.lhs_spec]
+    spans = placed(batch, outputs, resized(tuple(positions), old_lengths[2:], lengths[2:]))
+    if kernel.kind is not Kind.WEIGHT:
+        return [Value(kind_of_data(op.inputs), spans)]
+
+    for view in data.views:
+        op.use(view, How.JOINED, data=data)
+    bit, products = op.new_product(), []
+    for view in kernel.views:
+        _use_as_kernel(op, view, bit)
+        own = placed(blank(lengths)[0], view.spans[numbers.rhs_spec[0]], blank(lengths[2:]))
+        products.append(View(view.name, own, product=bit))
+    features = tuple(labels([outputs]))
+    return [Value(Kind.ACTIVATION, spans, outputs_of=tuple(products), features=features)]
+
+
+def _use_as_kernel(op: Operation, view: View, bit: int) -> None:
+    """Groups that are a whole axis of the parameter, and not its only output, are a stack."""
+    out_axis, groups = op.params["dimension_numbers"].rhs_spec[0], op.params["feature_group_count"]
+    sides = sides_of(view, ["out" if axis == out_axis else "in" for axis in range(len(view.spans))])
+    origin, size = view.spans[out_axis][0]
+    if origin is not None and len(view.spans[out_axis]) > 1 and groups % size == 0:
+        shape = op.evidence.shapes[view.name]
+        if size == math.prod(shape[axis] for axis in origin.axes):
+            sides |= {axis: {"stack"} for axis in origin.axes}
+            groups //= size
+    op.use(view, How.CONTRACTED, sides=sides, product=bit, groups=groups)
+
+
+def _take(spans: Spans | dict[int, Axis], axes: Iterable[int]) -> Spans:
+    return tuple(spans[axis] for axis in axes)
+
+
+RULES = {
+    "conv_general_dilated": conv_general_dilated,
+    "dot_general": dot_general,
+    "ragged_dot_general": ragged_dot_general,
+}

@@ -1,0 +1,84 @@
+"""Primitives that mix the entries along an axis: sums, sorts, windows and choices."""
+
+import functools
+
+from ..evidence import Operation, Strength
+from ..spans import Fact, Spans, note, resized
+from ..values import History, How, Kind, Value, kind_of_data
+
+
+def reduce(op: Operation) -> list[Value]:
+    kept = (x for axis, x in enumerate(op.inputs[0].spans) if axis not in op.params["axes"])
+    return [reduced(op, tuple(kept))]
+
+
+def reduce_sum(op: Operation) -> list[Value]:
+    """A sum of exponentials is the denominator of a softmax."""
+    before = op.step.inputs[0].made_by
+    if before is not None and before.name == "exp":
+        note([op.inputs[0].spans[axis] for axis in op.params["axes"]], Fact.SOFTMAX)
+        op.evidence.gates |= op.history.last_products
+    return reduce(op)
+
+
+def reduced(op: Operation, spans: Spans) -> Value:
+    """The sum of a weight is a penalty or a norm, which says little of what the weight is."""
+    if any(value.kind is not Kind.WEIGHT for value in op.inputs):
+        return Value(kind_of_data(op.inputs), spans)
+    for value in op.inputs:
+        for view in value.views:
+            op.use(view, How.OTHERWISE, Strength.PENALTY)
+    return Value(Kind.WEIGHT, spans)
+
+
+def mix(op: Operation) -> list[Value]:
+    """Each output has the axes of the input in its place, though perhaps not their lengths."""
+    results = []
+    for position, node in enumerate(op.step.outputs):
+        value = op.inputs[min(position, len(op.inputs) - 1)]
+        value = value.moved(functools.partial(resized, old=op.shape_of(0), new=node.shape))
+        views = tuple(view.with_fate(How.OTHERWISE) for view in value.views)
+        results.append(Value(value.kind, value.spans, views, features=value.features))
+    return results
+
+
+def top_k(op: Operation) -> list[Value]:
+    axis = op.params.get("axis", op.params.get("reduction_dimension", -1))
+    _note_choice(op, axis)
+    # The k that were chosen are no longer the dimension that they were chosen from.
+    return [x._replace(spans=_blank_along(x.spans, axis)) for x in mix(op)]
+
+
+def argmax(op: Operation) -> list[Value]:
+    _note_choice(op, op.params["axes"][0])
+    return reduce(op)
+
+
+def _note_choice(op: Operation, axis: int) -> None:
+    evidence, choice = op.evidence, op.evidence.new_bit("sources")
+    note([op.inputs[0].spans[axis]], Fact.CHOSEN)
+    evidence.routers |= op.history.last_products
+    evidence.gates |= op.history.last_products
+    evidence.choices |= choice
+    op.history = History(op.history.products, op.history.hidden, choice)
+
+
+def _blank_along(spans: Spans, axis: int) -> Spans:
+    result = list(spans)
+    result[axis] = tuple(span._replace(label=None) for span in spans[axis])
+    return tuple(result)
+
+
+_REDUCTIONS = "argmin reduce_and reduce_max reduce_min reduce_or reduce_prod"
+_MIXES = """
+    cumlogsumexp cummax cummin cumprod cumsum fft reduce_window reduce_window_max reduce_window_min
+    reduce_window_sum sort
+"""
+
+RULES = {
+    **dict.fromkeys(_REDUCTIONS.split(), reduce),
+    **dict.fromkeys(_MIXES.split(), mix),
+    **dict.fromkeys(("approx_top_k", "top_k"), top_k),
+    "argmax": argmax,
+    "reduce_sum": reduce_sum,
+}

@@ -1,0 +1,165 @@
+"""Follow the axes of an array through broadcasts and reshapes.
+
+A reshape may merge several axes into one, so an axis is a sequence of spans, the slowest first.
+Each span has a label: a `Dim` for an array's own axes, or an `Origin` within a view of a parameter.
+"""
+
+import collections
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Fact(enum.Enum):
+    """What is known of a dimension."""
+
+    BATCHED = enum.auto()  # it is a batch axis of a product with a parameter
+    CHOSEN = enum.auto()  # a router chooses among its entries
+    SOFTMAX = enum.auto()  # a softmax is taken over it
+    HEADS = enum.auto()  # it is reshaped, or a batch axis among the data, as attention's heads are
+    LOST = enum.auto()  # it went into a primitive that has no rule
+
+
+class Dim:
+    """A dimension, such as the width. Axes that the computation lines up share one.
+
+    This is a union-find structure, so read its attributes on its `root`.
+
+    Attributes:
+        wholes: The dimensions that a reshape cut this one from, as heads are cut from the width.
+    """
+
+    __slots__ = ("_parent", "facts", "wholes")
+
+    def __init__(self, wholes: Iterable["Dim"] = ()):
+        self._parent = self
+        self.facts: set[Fact] = set()
+        self.wholes = set(wholes)
+
+    @property
+    def root(self) -> "Dim":
+        dim = self
+        while dim._parent is not dim:
+            dim._parent = dim._parent._parent
+            dim = dim._parent
+        return dim
+
+    def join(self, other: "Dim") -> None:
+        root, joining = self.root, other.root
+        if len(joining.wholes) > len(root.wholes):
+            root, joining = joining, root  # so that the smaller set is the one that is copied
+        joining._parent = root
+        root.facts |= joining.facts
+        root.wholes |= joining.wholes
+
+    def part(self, is_slowest: bool) -> "Dim":
+        return Dim([self])
+
+
+class Origin(NamedTuple):
+    """The axes of a parameter that a span stands for.
+
+    Attributes:
+        is_slowest: A range of the span is one contiguous range of the parameter's axis.
+        is_inner: In a product of two weights, the contracted axis of each factor stands in for
+            the free axes of the other. In `B @ A`, the outputs of `A` are those of the product.
+    """
+
+    axes: tuple[int, ...]
+    is_slowest: bool = True
+    is_inner: bool = False
+
+    def part(self, is_slowest: bool) -> "Origin":
+        return self._replace(is_slowest=self.is_slowest and is_slowest)
+
+
+class Span(NamedTuple):
+    label: Any  # None if nothing is known, as along a broadcast
+    size: int
+
+
+Axis: TypeAlias = tuple[Span, ...]
+Spans: TypeAlias = tuple[Axis, ...]
+"""The axes of one array."""
+
+
+def blank(shape: Iterable[int]) -> Spans:
+    return tuple((Span(None, size),) for size in shape)
+
+
+def labels(axes: Iterable[Axis]) -> Iterator[Any]:
+    return (span.label for axis in axes for span in axis if span.label is not None)
+
+
+def note(axes: Iterable[Axis], fact: Fact) -> None:
+    for dim in labels(axes):
+        dim.root.facts.add(fact)
+
+
+def broadcast(spans: Spans, old: Sequence[int], new: Sequence[int], places: Iterable[int]) -> Spans:
+    """The axes after a broadcast, which puts the old ones at `places`."""
+    result = list(blank(new))
+    for axis, size, place in zip(spans, old, places, strict=True):
+        if size == new[place]:
+            result[place] = axis
+    return tuple(result)
+
+
+def resized(spans: Spans, old: Sequence[int], new: Sequence[int]) -> Spans:
+    """The axes after some have changed their lengths, as in a slice, but not their meanings."""
+    result = list(spans)
+    for index, (before, after) in enumerate(zip(old, new, strict=True)):
+        if before != after:
+            label = spans[index][0].label if len(spans[index]) == 1 else None
+            if isinstance(label, Origin):
+                label = label.part(is_slowest=False)
+            result[index] = (Span(label, after),)
+    return tuple(result)
+
+
+def reshaped(spans: Spans, shape: Sequence[int]) -> Spans:
+    """The axes after a reshape. They are blank if it cuts across the spans."""
+    waiting = collections.deque(span for axis in spans for span in axis)
+    result = []
+    for size in shape:
+        if size == 1:
+            result.append((waiting.popleft() if waiting and waiting[0].size == 1 else _ONE,))
+        elif axis := _take(waiting, size):
+            result.append(axis)
+        else:
+            return blank(shape)
+    return tuple(result)
+
+
+_ONE = Span(None, 1)
+
+
+def _take(waiting: collections.deque[Span], size: int) -> Axis | None:
+    """Remove the first spans, of this size in all. The last of them may have to be cut in two."""
+    taken = []
+    while size > 1:
+        span = waiting.popleft()
+        if span.size > size and span.size % size == 0:
+            waiting.appendleft(Span(span.label and span.label.part(False), span.size // size))
+            span = Span(span.label and span.label.part(True), size)
+        if span.size == 0 or size % span.size:
+            return None
+        if span.size > 1:
+            taken.append(span)
+            size //= span.size
+    return tuple(taken)
+
+
+def joined(first: Axis, second: Axis) -> Axis:
+    """One axis for two that the computation lines up. Their dimensions become the same."""
+    if first is second:
+        return first
+    is_simple = len(first) == len(second) == 1
+    if not is_simple and [span.size for span in first] != [span.size for span in second]:
+        return first if any(labels([first])) else second
+    result = []
+    for ours, theirs in zip(first, second, strict=True):
+        if ours.label and theirs.label:
+            ours.label.join(theirs.label)
+        result.append(Span(ours.label or theirs.label, ours.size))
+    return tuple(result)
