@@ -1,6 +1,7 @@
 """How many of NIST's nonlinear least-squares problems each solver solves.
 
     python -m benchmarks.nist FOLDER [--methods lbfgs]
+    python -m benchmarks.nist FOLDER --errors   # the digits of eqopt.fit's values and errors
 
 FOLDER holds the 27 `.dat` files of the nonlinear regression set in the Statistical Reference
 Datasets of the US National Institute of Standards and Technology (NIST), from
@@ -104,6 +105,9 @@ class Problem(NamedTuple):
     starts: np.ndarray
     certified: np.ndarray
     certified_loss: float
+    deviations: np.ndarray
+    predictors: tuple[np.ndarray, ...]
+    response: np.ndarray
 
     def loss(self, b: Array) -> Array:
         return jnp.sum(self.residuals(b) ** 2)
@@ -120,7 +124,43 @@ def read_problem(folder: Path, name: str) -> Problem:
     def residuals(b: Array) -> Array:
         return MODELS[name](b, *predictors) - response
 
-    return Problem(name, residuals, table[:2], table[2], float(residual))
+    return Problem(
+        name, residuals, table[:2], table[2], float(residual), table[3], tuple(predictors), response
+    )
+
+
+class Digits(NamedTuple):
+    """The fewest digits in which any parameter agrees with NIST's."""
+
+    values: float
+    deviations: float
+
+
+def certified_digits(problem: Problem) -> Iterator[Digits]:
+    """Those of `eqopt.fit`, from each starting point."""
+
+    def digits(found: Array, certified: np.ndarray) -> float:
+        error = np.max(abs(np.asarray(found) / certified - 1))
+        return float(-np.log10(np.maximum(error, 1e-11)))  # NIST certifies 11
+
+    def model(b: Array, predictors: tuple) -> Array:
+        return MODELS[problem.name](b, *predictors)
+
+    for start in problem.starts:
+        fit = eqopt.fit(model, start, problem.predictors, problem.response)
+        yield Digits(digits(fit.params, problem.certified), digits(fit.stderr, problem.deviations))
+
+
+def show_digits(folder: Path) -> None:
+    print(f"{'digits':<14}{'values':>12}{'deviations':>12}")
+    rows = []
+    for name in MODELS:
+        for start, row in enumerate(certified_digits(read_problem(folder, name)), 1):
+            print(f"{f'{name} {start}':<14}{row.values:12.1f}{row.deviations:12.1f}", flush=True)
+            rows.append(row)
+    values, deviations = np.array(rows).T
+    print(f"{'fewest':<14}{np.min(values):12.1f}{np.min(deviations):12.1f}")
+    print(f"{np.sum((values >= 4) & (deviations >= 3))} of {len(rows)} reach 4 and 3 digits")
 
 
 def with_eqopt(loss: Loss) -> Callable:
@@ -219,11 +259,14 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--methods", choices=METHODS, default="least-squares")
+    parser.add_argument("--errors", action="store_true", help="check eqopt.fit's errors instead")
     options = parser.parse_args()
     folder, solvers, counts = options.folder, METHODS[options.methods], options.methods != "lbfgs"
     if missing := [name for name in MODELS if not (folder / f"{name}.dat").is_file()]:
         parser.error(f"{folder} lacks {missing[0]}.dat; --help says where to get the files.")
     jax.config.update("jax_enable_x64", True)
+    if options.errors:
+        return show_digits(folder)
 
     def show(label: str, cells: Iterable[object]) -> None:
         print(f"{label:<22}" + "".join(f"{x!s:>16}" for x in cells), flush=True)

@@ -2,12 +2,22 @@
 
 import inspect
 
+import jax
+import jax.numpy as jnp
 import optax
 
 import eqopt
 from eqopt import SGD, Adam
 
 DEFAULT_RATE = 0.02
+
+
+def far_inside_a_ball(params, *args):
+    floats = [
+        x for x in jax.tree.leaves(params) if jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact)
+    ]
+    return sum((jnp.sum(abs(x).astype("float32") ** 2) for x in floats), jnp.float32(-1e4))
+
 
 # Only those that a lone DEFAULT_RATE does not suit.
 SETTINGS = {
@@ -16,6 +26,7 @@ SETTINGS = {
     "Cautious": lambda cls: cls(eqopt.AdamW(0.02)),
     "CautiousDecay": lambda cls: cls(eqopt.AdamW(0.02)),
     "Chain": lambda cls: cls(eqopt.ClipByGlobalNorm(1), eqopt.Trace(0.5), SGD(0.1)),
+    "Constrained": lambda cls: cls(Adam(0.05), at_most=far_inside_a_ball),
     "FromOptax": lambda cls: cls(optax.sgd(0.05, momentum=0.9)),
     "Groups": lambda cls: cls(rest=Adam(0.05)),
     "Hyperball": lambda cls: cls(Adam(0.02)),
@@ -24,6 +35,7 @@ SETTINGS = {
     "LossScale": lambda cls: cls(Adam(0.05), init_scale=8),
     "MultiSteps": lambda cls: cls(Adam(0.05), 2),
     "Projected": lambda cls: cls(Adam(0.05), eqopt.projections.Box(-1, 1.2)),
+    "ProximalGradient": lambda cls: cls(eqopt.projections.L1(1e-3)),
     "ReduceOnPlateau": lambda cls: cls(Adam(0.05)),
     "SAM": lambda cls: cls(SGD(0.1, momentum=0.5)),
     "SkipNonFinite": lambda cls: cls(Adam(0.05)),

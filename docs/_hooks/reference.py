@@ -20,10 +20,10 @@ _SHARED_METHODS = ["init", "step", "descend", "replace", "count", "metrics", "ev
 _SHARED_METHODS += ["observe", "state_dict", "load_state_dict", "shard_like", "summary"]
 _SHARED_METHODS += ["partition", "master_params"]
 _MADE_BY_EQOPT = ("Role", "Leaf", "Axes", "Context", "Result", "Status", "AbstractWrapper")
-_MADE_BY_EQOPT += ("LineStep", "Parameter")
-_PROTOCOL = """AbstractMatrixRule AbstractRule AbstractSolver AbstractTransform AbstractTreeRule
-AbstractTreeTransform AbstractWolfeSolver AbstractWrapper Axes Context Evaluation Hyper Leaf
-LineStep OptionalHyper Parameter hyper option required_hyper selector tracked"""
+_MADE_BY_EQOPT += ("LineStep", "Parameter", "Fit", "Uncertainty")
+_PROTOCOL = """AbstractConstrained AbstractMatrixRule AbstractRule AbstractSolver AbstractTransform
+AbstractTreeRule AbstractTreeTransform AbstractWolfeSolver AbstractWrapper Axes Context Evaluation
+Hyper Leaf LineStep OptionalHyper Parameter hyper option required_hyper selector tracked"""
 _HOOKS = ["apply", "evolve", *HOOKS]
 
 
@@ -46,7 +46,7 @@ def _page_of(name, value):
     package = getattr(value, "__module__", "").removeprefix("eqopt._").split(".")[0]
     if package in _TITLES and inspect.isclass(value):
         return package
-    if name == "Backtracking":
+    if name in ("Backtracking", "Constrained"):
         return "wrappers"
     if name == "FromOptax" or (package == "solvers" and hasattr(value, "init_leaf")):
         return "rules"

@@ -64,10 +64,16 @@ from ._rules.tuning_free.prodigy import Prodigy
 from ._rules.tuning_free.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from ._solvers.backtracking import Backtracking
 from ._solvers.bfgs import BFGS
-from ._solvers.driver.minimize import Result, Status, minimize
+from ._solvers.constrained import AbstractConstrained, Constrained
+from ._solvers.driver.fitting.fit import fit
+from ._solvers.driver.fitting.result import Fit
+from ._solvers.driver.fitting.uncertainty import Uncertainty, uncertainty
+from ._solvers.driver.minimize import Result, minimize
+from ._solvers.driver.stopping import Status
 from ._solvers.driver.stored import value_and_grad_from_state
 from ._solvers.lbfgs import LBFGS
 from ._solvers.levenberg_marquardt import LevenbergMarquardt
+from ._solvers.proximal_gradient import ProximalGradient
 from ._solvers.solver import AbstractSolver, Evaluation
 from ._solvers.wolfe_solver import AbstractWolfeSolver, LineStep
 from ._transforms.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByValue
@@ -104,6 +110,7 @@ __all__ = [
     "SM3",
     "SOAP",
     "AMSGrad",
+    "AbstractConstrained",
     "AbstractMatrixRule",
     "AbstractOptimizer",
     "AbstractRule",
@@ -135,6 +142,7 @@ __all__ = [
     "Chain",
     "ClipByGlobalNorm",
     "ClipByValue",
+    "Constrained",
     "Context",
     "DAdaptAdamW",
     "Distributed",
@@ -142,6 +150,7 @@ __all__ = [
     "DoWG",
     "Ema",
     "Evaluation",
+    "Fit",
     "FromOptax",
     "Fromage",
     "GaLore",
@@ -174,6 +183,7 @@ __all__ = [
     "Prodigy",
     "Projected",
     "ProximalAdagrad",
+    "ProximalGradient",
     "QHAdam",
     "RAdam",
     "RMSProp",
@@ -196,10 +206,12 @@ __all__ = [
     "Status",
     "Storage",
     "Trace",
+    "Uncertainty",
     "WhitenedMuon",
     "Yogi",
     "ZeroNans",
     "export_torch_state",
+    "fit",
     "hyper",
     "import_optax_state",
     "import_torch_state",
@@ -219,6 +231,7 @@ __all__ = [
     "to_optax",
     "tracked",
     "tree",
+    "uncertainty",
     "utils",
     "value_and_grad_from_state",
 ]

@@ -1,6 +1,6 @@
-"""Sets that `eqopt.Projected` can keep parameters in.
+"""Sets for `eqopt.Projected` and `eqopt.ProximalGradient`, and the penalty `L1` for the latter.
 
-Each takes the nearest point of its set. The balls and the simplex treat the parameters
+Each set takes the nearest point of its set. The balls and the simplex treat the parameters
 that they are given as one long vector.
 """
 
@@ -24,6 +24,7 @@ from ._math import (
     is_complex,
     is_half,
     is_traced,
+    sign,
     times,
     total,
     widest_real_dtype,
@@ -33,7 +34,7 @@ from ._protocol.fields import altered
 from ._protocol.hyper import Hyper, hyper
 from ._protocol.settings import AbstractSetting
 
-__all__ = ["Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
+__all__ = ["L1", "Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
 
 
 class AbstractProjection(AbstractSetting):
@@ -147,6 +148,25 @@ class Simplex(AbstractProjection):
             if is_complex(x.dtype):
                 raise TypeError(f"Simplex takes real parameters, but {name} is {x.dtype}.")
         return _onto_simplex(params, self.total)
+
+
+class L1(AbstractSetting):
+    """The penalty `strength * sum(abs(x))` of the lasso, for `eqopt.ProximalGradient`."""
+
+    strength: Hyper = hyper(at_least=0)
+
+    def value(self, params: Named) -> Scalar:
+        """The penalty."""
+        return times(self.strength, _sum({name: abs(x) for name, x in params.items()}))
+
+    def proximal(self, params: Named, steps: Named) -> Named:
+        """Each entry, moved towards 0 by `strength * steps` but no further."""
+        moved = {}
+        for name, x in params.items():
+            threshold = times(self.strength, steps[name])
+            is_zero = abs(x) <= threshold
+            moved[name] = jnp.where(is_zero, 0, x - threshold * sign(x))
+        return moved
 
 
 def _clipped(x: Array, lower: ArrayLike, upper: ArrayLike, dtype: Any) -> Array:

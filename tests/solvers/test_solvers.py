@@ -181,8 +181,6 @@ def test_bad_input():
     large = jax.ShapeDtypeStruct((10_001,), "f4")
     with pytest.raises(ValueError, match="Use LBFGS"):
         jax.eval_shape(BFGS().init, large)
-    with pytest.raises(ValueError, match="fewer residuals"):
-        jax.eval_shape(lambda x: LevenbergMarquardt().init(x).descend(valley, x), large)
 
 
 @slow

@@ -11,7 +11,7 @@ from .._engine.checks import read_model
 from .._engine.inspect import summary
 from .._engine.step import driver, replicas
 from .._engine.step.descend import descend
-from .._engine.step.objective import LossCall
+from .._engine.step.objective import LossCall, precision_for
 from .._engine.step.phases import StepOptions
 from .._engine.step.replicas import Inputs
 from .._engine.step.returns import checked_state
@@ -129,7 +129,8 @@ class AbstractOptimizer(AbstractStateful):
         if not callable(loss_fn):
             raise TypeError(f"loss_fn comes first and must be a function, not {show(loss_fn)}.")
         call = LossCall(loss_fn, args, kwargs, has_aux)
-        params, opt, (value, aux) = descend(self, call, params, value_and_grad)
+        with precision_for(self):
+            params, opt, (value, aux) = descend(self, call, params, value_and_grad)
         return params, opt, (value, aux) if has_aux else value
 
     def eval_params(self, params: Tree) -> Tree:

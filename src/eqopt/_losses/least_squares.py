@@ -1,14 +1,17 @@
 """A loss that shows its residuals."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import KW_ONLY
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._math import Scalar, abs2, is_inexact, show, total, widened
+from .._math import abs2, is_inexact, show, total, widened
+from .._math.derivatives import Term
 
 
 class LeastSquares(eqx.Module):
@@ -19,6 +22,7 @@ class LeastSquares(eqx.Module):
 
     Attributes:
         residual_fn: `(params, *args, **kwargs) -> residuals`, real or complex.
+        has_aux: `residual_fn` returns `(residuals, aux)`, and the loss is then `(loss, aux)`.
 
     Example:
         ```python
@@ -28,20 +32,81 @@ class LeastSquares(eqx.Module):
     """
 
     residual_fn: Callable[..., PyTree]
+    _: KW_ONLY
+    has_aux: bool = eqx.field(static=True, default=False)
 
     def __check_init__(self) -> None:
         if not callable(self.residual_fn):
             raise TypeError(f"LeastSquares takes a function, not {show(self.residual_fn)}.")
 
-    def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Scalar:
-        residuals = jax.tree.leaves(self.residuals(params, *args, **kwargs))
-        return total(jnp.sum(abs2(widened(x))) for x in residuals)
+    @classmethod
+    def pointwise(cls, *fns: Callable[[Any, Any], PyTree]) -> Self:
+        """A loss of `(params, *points)`, where `fns[i](params, point)` maps over `points[i]`.
+
+        Each argument is an array, or a tree of arrays, with a row for each point. The Jacobian
+        then costs one reverse pass over each point, and not a pass over all points for each
+        parameter. That suits a network with many weights.
+
+        Example:
+            ```python
+            loss = eqopt.LeastSquares.pointwise(lambda p, point: p["slope"] * point[0] - point[1])
+            assert loss({"slope": 2.0}, (jnp.arange(3.0), jnp.ones(3))) == 11
+            ```
+        """
+        if not fns or not all(map(callable, fns)):
+            raise TypeError(f"LeastSquares.pointwise takes functions, not {show(fns)}.")
+        return cls(_Pointwise(fns))
+
+    def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        residuals, aux = self._residuals_and_aux(params, *args, **kwargs)
+        value = total(jnp.sum(abs2(widened(x))) for x in jax.tree.leaves(residuals))
+        return (value, aux) if self.has_aux else value
 
     def residuals(self, params: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
-        """What `residual_fn` returns."""
-        residuals = self.residual_fn(params, *args, **kwargs)
+        """What `residual_fn` returns, without any `aux`."""
+        residuals, _ = self._residuals_and_aux(params, *args, **kwargs)
+        return residuals
+
+    def terms(self, *args: Any, **kwargs: Any) -> list[Term]:
+        """For a `pointwise` loss, each function with its points. Otherwise the list is empty."""
+        if not isinstance(self.residual_fn, _Pointwise):
+            return []
+        return self.residual_fn.terms(*args, **kwargs)
+
+    def _residuals_and_aux(self, params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        residuals, aux = self.residual_fn(params, *args, **kwargs), None
+        if self.has_aux:
+            if not isinstance(residuals, tuple | list) or len(residuals) != 2:
+                raise TypeError("With has_aux=True, residual_fn must return (residuals, aux).")
+            residuals, aux = residuals
         if not any(map(is_inexact, jax.tree.leaves(residuals))):
             raise TypeError(
                 f"residual_fn must return floating-point arrays, not {show(residuals)}."
             )
-        return residuals
+        return residuals, aux
+
+
+class _Pointwise(eqx.Module):
+    functions: tuple[Callable[[Any, Any], PyTree], ...]
+
+    def __call__(self, params: PyTree, /, *points: PyTree) -> tuple[PyTree, ...]:
+        residuals = []
+        for function, rows in self.terms(*points):
+            residuals.append(jax.vmap(functools.partial(function, params))(rows))
+        return tuple(residuals)
+
+    def terms(self, *points: PyTree) -> list[Term]:
+        if len(points) != len(self.functions):
+            raise TypeError(
+                f"LeastSquares.pointwise has {len(self.functions)} functions, but the loss got "
+                f"{len(points)} arguments after the model. Pass the points of each function, and "
+                "let the functions close over anything else."
+            )
+        for position, rows in enumerate(points):
+            lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(rows)}
+            if len(lengths) != 1 or () in lengths:
+                raise TypeError(
+                    f"Argument {position} of a pointwise loss must hold arrays with one row for "
+                    f"each point, but their shapes are {jax.tree.map(jnp.shape, rows)}."
+                )
+        return list(map(Term, self.functions, points))

@@ -1,7 +1,7 @@
 """Keep a search within a box. A complex entry is two real ones, each with its bounds."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +12,13 @@ from .types import Named
 from .vector import Vector, as_vector
 
 Bounds: TypeAlias = Mapping[str, tuple[Array, Array]]
+
+
+class Limits(NamedTuple):
+    """The bounds of all parameters, as two vectors."""
+
+    lower: Vector
+    upper: Vector
 
 
 def clipped(params: Named, bounds: Bounds) -> Named:
@@ -40,18 +47,23 @@ def free_gradient(grads: Named, params: Named, bounds: Bounds) -> Named:
     return where_free(grads, {name: -x for name, x in grads.items()}, params, bounds)
 
 
+def filled(like: Array, value: Array | float) -> Array:
+    """An array like this one, with a real value in each entry, or in both of its parts."""
+    return _by_parts(lambda part: jnp.full_like(part, value), like)
+
+
 def widest(params: Named) -> tuple[Named, Named]:
     """The lower and upper bounds of parameters that have none."""
 
     def full(end: float) -> Named:
-        return {n: _by_parts(lambda x: jnp.full_like(x, end), x) for n, x in params.items()}
+        return {name: filled(x, end) for name, x in params.items()}
 
     return full(-jnp.inf), full(jnp.inf)
 
 
-def as_vectors(bounds: Bounds, params: Named) -> tuple[Vector, Vector]:
+def as_vectors(bounds: Bounds, params: Named) -> Limits:
     lower, upper = (as_vector(clipped(end, bounds)) for end in widest(params))
-    return lower, upper
+    return Limits(lower, upper)
 
 
 def _by_parts(function: Callable[..., Array], *arrays: Array) -> Array:

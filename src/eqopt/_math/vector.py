@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
@@ -20,10 +21,18 @@ _COLUMNS_AT_ONCE = 32  # each takes the memory of one evaluation
 
 def as_vector(tree: PyTree, dtype: Any = None) -> Vector:
     """A complex array gives its real parts and then its imaginary ones."""
-    leaves = [jnp.asarray(x) for x in jax.tree.leaves(tree)]
+    leaves = [_unsharded(jnp.asarray(x)) for x in jax.tree.leaves(tree)]
     dtype = dtype or widest_real_dtype(x.dtype for x in leaves)
-    parts = [p for x in leaves for p in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
+    parts = []
+    for x in leaves:
+        parts += [x.real, x.imag] if is_complex(x.dtype) else [x]
     return jnp.concatenate([x.ravel().astype(dtype) for x in parts] or [jnp.zeros(0, dtype)])
+
+
+def _unsharded(x: Array) -> Array:
+    """Arrays that are split over Explicit mesh axes cannot be joined."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 def as_tree(vector: Vector, like: Tree) -> Tree:
@@ -34,7 +43,9 @@ def as_tree(vector: Vector, like: Tree) -> Tree:
         if is_complex(x.dtype):
             return lax.complex(take(x.real), take(x.imag))
         part, vector = vector[: x.size], vector[x.size :]
-        return part.reshape(x.shape).astype(x.dtype)
+        part = part.reshape(x.shape).astype(x.dtype)
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(part, sharding) if any(sharding.spec) else part
 
     return jax.tree.map(take, like)
 
@@ -47,7 +58,7 @@ def matrix_of(linear: Callable[[Vector], Vector], like: Vector) -> Matrix:
 
     index = jnp.arange(like.size)
     if like.size <= _COLUMNS_AT_ONCE:
-        return jax.vmap(column)(index).T
+        return jax.vmap(linear)(np.eye(like.size, dtype=like.dtype)).T
     # Whole batches, since `lax.map` would compile a remainder anew.
     batches = -(-like.size // _COLUMNS_AT_ONCE)
     padded = jnp.arange(batches * -(-like.size // batches)).reshape(batches, -1)

@@ -199,6 +199,19 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         return False
 
     @hook
+    def penalty_value(self, params: Named) -> Scalar | None:
+        """A sum over single entries that this optimizer minimises together with the loss."""
+        return None
+
+    @hook
+    def proximal(self, params: Named, steps: Named) -> Named:
+        """The `z` that minimises `penalty_value(z) + sum((z - params)**2 / (2 * steps))`.
+
+        `minimize` needs both hooks to judge a minimum with a penalty, and to differentiate it.
+        """
+        return params
+
+    @hook
     def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
         """Take note of the final weights, after the whole stack has run."""
         return self

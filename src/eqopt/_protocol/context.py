@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 from jaxtyping import Array, PyTree
 
 from .._math import Flag, Named, Scalar
 from .._math.bounds import Bounds
+from .._math.derivatives import Term
 from .._model.parameter import Parameter
 from .leaf import Leaf
 
@@ -30,12 +31,15 @@ class Context(abc.ABC):
         rates: The factors that wrappers put on the learning rates of single parameters.
         bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for
             the parameters that have any.
+        units: From `minimize`, a natural size for a change of each entry: the loss has a
+            curvature of about 1 in such units. A solver may precondition with them.
         shards: The named axes over which `Distributed` says that the parameters are split.
     """
 
     weight: Scalar | None = None
     rates: Named = dataclasses.field(default_factory=dict)
     bounds: Bounds = dataclasses.field(default_factory=dict)
+    units: Named = dataclasses.field(default_factory=dict)
     shards: tuple[Hashable, ...] = ()
 
     @abc.abstractmethod
@@ -143,6 +147,28 @@ class Context(abc.ABC):
     @abc.abstractmethod
     def residuals(self, params: Named) -> PyTree:
         """The residuals of a `LeastSquares` loss. It needs `needs = ("residuals",)`."""
+
+    @abc.abstractmethod
+    def residual_terms(self) -> list[Term]:
+        """The same residuals as pairs `(function, points)`, for a Jacobian point by point.
+
+        `function(params, point)` gives the residuals of one row of `points`. If `points` is `None`,
+        it is called once, with `None`. It needs `needs = ("residuals",)`.
+        """
+
+    @abc.abstractmethod
+    def call(self, function: Callable[..., PyTree], params: Named) -> PyTree:
+        """`function(model, *args)`, with the arguments of the loss. It needs `needs = ("loss",)`.
+
+        In a `start` hook, the arguments are those of `init(model, args=...)`.
+        """
+
+    @abc.abstractmethod
+    def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:
+        """A context whose loss has the sum of the squares of `residuals(params)` added to it.
+
+        Pass the new loss and its gradient to its `run`. It needs `needs = ("loss",)`.
+        """
 
     @property
     @abc.abstractmethod

@@ -13,6 +13,7 @@ _TAGS_OF_HOOKS: dict[str, Tag] = {
     "evaluate": "averages",
     "listen": "listens",
     "loss_factor": "scales_loss",
+    "proximal": "penalises",
     "replica_axes": "distributes",
 }
 _GROUP = "inner."  # a wrapper whose `inner` is a dict has a group for each key

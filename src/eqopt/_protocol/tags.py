@@ -28,6 +28,7 @@ Consequence: TypeAlias = Literal[
     "distributes",  # overrides `replica_axes`
     "listens",  # overrides `listen`
     "moves_weights",  # is a wrapper that returns other weights than `inner` did
+    "penalises",  # overrides `proximal`
     "scales_loss",  # overrides `loss_factor`
     "searches",  # evaluates the loss in order to choose its step
     "uses_loss",  # works with the loss itself, so it must get that loss's own gradient

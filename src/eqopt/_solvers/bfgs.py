@@ -73,7 +73,8 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
 
     def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
         g = as_vector(grads)
-        steepest = g / jnp.maximum(global_norm([g]), 1)
+        units = _units(params, ctx)
+        steepest = units * (units * g / jnp.maximum(global_norm([units * g]), 1))
         quasi_newton = self._estimate(_free_entries(params, ctx)) @ g
         return as_tree(-jnp.where(self.history_length == 0, steepest, quasi_newton), params)
 
@@ -85,8 +86,9 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
         # Where the pair is unusable, ones keep the arithmetic and its derivative finite.
         s, y = jnp.where(step.has_curvature, s, 1), jnp.where(step.has_curvature, y, 1)
 
-        y_norm = global_norm([y])
-        first_estimate = s @ y / y_norm / y_norm * jnp.eye(s.size, dtype=s.dtype)
+        units = _units(step.params, ctx)
+        y_norm = global_norm([units * y])
+        first_estimate = jnp.diag(s @ y / y_norm / y_norm * units**2)
         h = jnp.where(is_fresh, first_estimate, self._estimate(free))
         tau = phi = jnp.ones((), s.dtype)
         if self.scaling == "broyden" and s.size > 1:
@@ -106,6 +108,13 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
             return self._inverse_hessian
         is_kept = jnp.outer(free, free) | jnp.eye(free.size, dtype=bool)
         return jnp.where(is_kept, self._inverse_hessian, 0)
+
+
+def _units(params: Named, ctx: Context) -> Vector:
+    """`ctx.units` as a vector. Both parts of a complex entry have the same."""
+    if not ctx.units:
+        return jnp.ones_like(as_vector(params))
+    return as_vector({name: bounds.filled(x, ctx.units[name]) for name, x in params.items()})
 
 
 def _free_entries(params: Named, ctx: Context) -> Bool[Array, " n"] | None:

@@ -81,7 +81,7 @@ class LBFGS(AbstractWolfeSolver[LBFGSState]):
         if ctx.bounds:  # the entries that a bound holds drop out of every pair
             downhill = {name: -x for name, x in ctx.value_and_grad()[1].items()}
             memory = _Memory(*(where_free(rows, downhill, params, ctx.bounds) for rows in memory))
-        return _direction(memory, self.history_length, grads)
+        return _direction(memory, self.history_length, grads, ctx.units)
 
     def learn(self, step: LineStep, ctx: Context) -> Self:
         oldest = self.history_length % self.memory_size
@@ -100,10 +100,14 @@ class _Memory(NamedTuple):
 
 
 @jax.jit
-def _direction(memory: _Memory, pairs: Count, grads: Named) -> Named:
-    """`-H @ grads`, by the two-loop recursion."""
+def _direction(memory: _Memory, pairs: Count, grads: Named, units: Named) -> Named:
+    """`-H @ grads`, by the two-loop recursion. `H` starts as a multiple of `units` squared."""
     if not grads:
         return {}
+
+    def in_units(arrays: Named) -> Named:
+        return {name: units[name] * x for name, x in arrays.items()} if units else arrays
+
     size = len(jax.tree.leaves(memory)[0])
     rows = (pairs % size + jnp.arange(size, dtype=pairs.dtype)) % size  # oldest first
 
@@ -126,13 +130,13 @@ def _direction(memory: _Memory, pairs: Count, grads: Named) -> Named:
 
     q, (weights, curvatures) = lax.scan(peel, grads, rows, reverse=True)
     newest = size - 1 - jnp.argmax(curvatures[::-1] > 0)
-    y_norm = global_norm(pair(rows[newest]).y.values())
+    y_norm = global_norm(in_units(pair(rows[newest]).y).values())
     scale = jnp.where(
         curvatures[newest] > 0,
         divide(divide(curvatures[newest], y_norm), y_norm),
-        1 / jnp.maximum(global_norm(grads.values()), 1),
+        1 / jnp.maximum(global_norm(in_units(grads).values()), 1),
     )
-    r = {name: times(scale, x) for name, x in q.items()}
+    r = in_units({name: times(scale, x) for name, x in in_units(q).items()})
     r, _ = lax.scan(restore, r, (rows, weights, curvatures))
     return {name: -x for name, x in r.items()}
 

@@ -1,32 +1,34 @@
 """Levenberg-Marquardt with geodesic acceleration."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import NamedTuple, NoReturn, Self, TypedDict
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._base import AbstractTreeRule, Context, Hyper, Leaf, hyper, tracked
-from .._math import (
-    Count,
-    Flag,
-    Named,
-    Scalar,
-    Tensor,
-    all_finite,
-    bounds,
-    divide,
-    norm,
-    select,
-    while_loop,
+from .._math import Count, Flag, Named, Scalar, Tensor, bounds, divide, norm, select, while_loop
+from .._math.bounds import Limits
+from .._math.derivatives import has_forward_mode
+from .._math.vector import Vector, as_tree, as_vector
+from .residuals import Residuals
+from .searches.linear_model import (
+    History,
+    LinearModel,
+    can_hold_jacobian,
+    is_level,
+    model_of_matrix,
+    model_of_products,
 )
-from .._math.vector import LARGEST_MATRIX, Matrix, Vector, as_tree, as_vector, matrix_of
-from .searches.trust_region import Inverse, bounded_step
+from .searches.trust_region import HeldJacobian, Step, bounded_step
 from .solver import AbstractSolver, Evaluation
 
-_POOR, _GOOD = 0.25, 0.75  # the parts of the foreseen fall at which the radius halves and doubles
+# Fractions of the foreseen fall.
+_ENOUGH = 1e-4  # for a trial to be accepted
+_POOR = 0.25  # below which the radius halves
+_GOOD = 0.75  # above which it doubles
 
 
 class LevenbergMarquardtState(TypedDict):
@@ -49,9 +51,13 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
     curvature, and a trial that falls short is corrected once more, from its own residuals. A
     step retries until a trial is accepted.
 
-    It steps through `descend` only, and uses forward-mode derivatives only. The residuals and
-    their number may change between steps. It refuses a Jacobian of over $10^8$ entries. Within
-    `Projected`, it takes a `Box` or `NonNegative` as bounds. A step has no derivative, but
+    It takes the Jacobian in forward or reverse mode, by its shape and by what the residuals
+    allow, and point by point for `LeastSquares.pointwise`. It does not hold one of over $10^8$
+    entries, but solves for $v$ by preconditioned conjugate gradients on products. Then, and
+    where there is no forward mode, $a$ is 0.
+
+    It steps through `descend` only. The residuals and their number may change between steps.
+    Within `Projected`, it takes a `Box` or `NonNegative` as bounds. A step has no derivative, but
     `minimize` has.
 
     `metrics()` adds the next `radius`, and the last step's `search_trials` and `search_failed`.
@@ -82,6 +88,7 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
     radius: Scalar = tracked(None)  # or 0, to choose one afresh
     _value: Scalar = tracked(None)  # the loss where the last step ended
     _foreseen: Scalar = tracked(None)  # the fall that the last step promised
+    _is_minimum: Bool[Array, ""] = tracked(False)
 
     needs = ("residuals",)
     traits = ("no_gradient", "takes_bounds")
@@ -95,155 +102,208 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
         return self.evolve(radius=zero, _value=zero, _foreseen=zero + jnp.inf)
 
     def last_evaluation(self, ctx: Context) -> Evaluation:
-        return Evaluation(self._value, ctx.slot(self, "last_grad"), grads_are_from_start=True)
+        grads = ctx.slot(self, "last_grad")
+        return Evaluation(
+            self._value, grads, grads_are_from_start=True, is_minimum=self._is_minimum
+        )
+
+    def upgrade(self, ctx: Context) -> dict[str, Array]:
+        return {"is_minimum": jnp.array(False)}
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
-        def residuals(x: Vector) -> Vector:
-            return as_vector(ctx.residuals(as_tree(x, params)), x.dtype)
+        residuals = Residuals(ctx.residual_terms(), params)
+        x = _without_derivative(as_vector(params))
+        count = jax.eval_shape(residuals, x).size
+        if count == 0 or x.size == 0:
+            return params, self.evolve(_value=jnp.sum(residuals(x) ** 2), _is_minimum=True), True
 
-        x = as_vector(params)
-        r, linear = jax.linearize(residuals, x)
-        if r.size * x.size > LARGEST_MATRIX:
-            raise ValueError(
-                f"The Jacobian of {r.size:,} residuals in {x.size:,} parameters has over "
-                f"{LARGEST_MATRIX:,} entries. Use fewer residuals in each step, or LBFGS."
-            )
-        if not r.size * x.size:
-            return params, self.evolve(_value=r @ r), True
-        r, jacobian = _without_derivative(r), matrix_of(linear, x)
-        sizes = jnp.maximum(as_vector(ctx.slot(self, "column_norm")), norm(jacobian.T, [1])[:, 0])
-        box = bounds.as_vectors(ctx.bounds, params) if ctx.bounds else None
-        model = _linear_model(x, r, jacobian, sizes, box)
+        old_norms = as_vector(ctx.slot(self, "column_norm"))
+        history = History(old_norms, self._foreseen, self.search_failed)
+        limits = bounds.as_vectors(ctx.bounds, params) if ctx.bounds else None
+        if can_hold_jacobian(count, x.size):
+            values, matrix = residuals.with_jacobian(x)
+            model = model_of_matrix(x, _without_derivative(values), matrix, history, limits)
+        else:
+            model = model_of_products(x, residuals, history, limits)
+        search = _Search(self, residuals, model)
+        trial = while_loop(lambda trial: trial.is_going, search.tried, search.first())
 
-        def try_step(trial: _Trial) -> _Trial:
-            return _tried(self, residuals, model, trial)
-
-        trial = while_loop(lambda trial: trial.going, try_step, _first_trial(self, model))
-        found = trial.found | (model.is_sound & jnp.all(model.gradient == 0))
+        is_flat = model.is_sound & jnp.all(model.gradient == 0)
+        found = trial.found | is_flat
+        has_ended = is_flat | (model.is_final & (trial.is_blind | ~trial.found))
+        # The radius of a final step is in other units, so the next step chooses its own.
+        radius = jnp.where(trial.found & ~model.is_final, trial.radius, 0)
         rule = self.evolve(
             search_failed=~found,
             search_trials=trial.number,
-            radius=jnp.where(model.is_sound, jnp.where(trial.found, trial.radius, 0), self.radius),
-            _value=jnp.where(trial.found, trial.value, r @ r),
+            radius=jnp.where(model.is_sound, radius, self.radius),
+            _value=jnp.where(trial.found, trial.value, _loss(model.residuals, model)),
             _foreseen=jnp.where(trial.found, trial.foreseen, self._foreseen),
+            _is_minimum=model.is_sound & has_ended & is_level(model),
         )
-        sizes = select(model.is_sound, as_tree(sizes, params), ctx.slot(self, "column_norm"))
-        rule = ctx.with_slots(rule, column_norm=sizes, last_grad=as_tree(2 * r @ jacobian, params))
+        rule = ctx.with_slots(
+            rule,
+            column_norm=as_tree(jnp.where(model.is_sound, model.column_norms, old_norms), params),
+            last_grad=as_tree(jnp.where(model.is_sound, model.loss_gradient, jnp.nan), params),
+        )
         return select(trial.found, as_tree(trial.x, params), params), rule, found
-
-
-class _Model(NamedTuple):
-    """The residuals to first order. Steps are in units of `1 / D`, and residuals of `unit`."""
-
-    x: Vector
-    box: tuple[Vector, Vector] | None
-    scale: Vector  # D
-    unit: Scalar
-    residuals: Vector
-    jacobian: Matrix  # without the columns that press against a bound
-    gradient: Vector
-    inverse: Inverse
-    noise: Scalar  # a smaller change of the loss may be mere rounding
-    is_sound: Bool[Array, ""]
 
 
 class _Trial(NamedTuple):
     x: Vector
     value: Scalar
     foreseen: Scalar
-    radius: Scalar  # for the next
+    radius: Scalar  # for the next trial
     number: Count
-    found: Bool[Array, ""]
-    going: Bool[Array, ""]
+    found: Flag
+    is_blind: Flag  # rounding hides the change of the loss
+    is_going: Flag
 
 
-@jax.jit
-def _linear_model(
-    x: Vector, r: Vector, jacobian: Matrix, sizes: Vector, box: tuple | None
-) -> _Model:
-    is_sound, eps = all_finite([r, jacobian]), jnp.finfo(x.dtype).eps
-    unit = jnp.where(jnp.max(sizes) > 0, jnp.max(sizes), 1)
-    r, jacobian = r / unit, jnp.where(is_sound, jacobian / unit, 0)
-    noise = 8 * eps * abs(r) @ (abs(r) + abs(jacobian) @ abs(x))
-    # Equal damping keeps a parameter from fleeing to where it has no effect. Only those
-    # that would be lost in the rounding of the others are magnified.
-    scale = jnp.where(sizes > 0, jnp.minimum(1, sizes / unit / eps ** (1 / 3)), 1)
-    jacobian = jacobian / scale[None]
-    if box is not None:
-        jacobian = jnp.where(bounds.blocked(-r @ jacobian, x, *box)[None], 0, jacobian)
-    inverse = Inverse.of(jacobian)
-    return _Model(x, box, scale, unit, r, jacobian, r @ jacobian, inverse, noise, is_sound)
+class _Landing(NamedTuple):
+    """Where a move led."""
+
+    x: Vector
+    residuals: Vector
+    fall: Scalar  # of the loss
 
 
-@jax.jit
-def _first_trial(rule: LevenbergMarquardt, model: _Model) -> _Trial:
-    slope = norm(model.gradient)[0]
-    steepest = divide(slope, jnp.sum((model.jacobian @ divide(model.gradient, slope)) ** 2))
-    fresh = jnp.maximum(norm(model.scale * model.x)[0], steepest)
-    zero, radius = jnp.zeros_like(slope), jnp.where(rule.radius > 0, rule.radius, fresh)
-    return _Trial(model.x, zero, zero, radius, jnp.int32(0), zero > 0, model.is_sound & (slope > 0))
+class _Attempts(NamedTuple):
+    move: Vector  # the next to try
+    best: _Landing
+    number: Count
 
 
-def _tried(
-    rule: LevenbergMarquardt, residuals: Callable[[Vector], Vector], model: _Model, last: _Trial
-) -> _Trial:
-    x, box, scale, unit, r, jacobian = model[:6]
-    room = box and ((box[0] - x) * scale, (box[1] - x) * scale)
-    v, inverse, free = bounded_step(jacobian, model.inverse, r, last.radius, room)
+class _Search:
+    """The trials of one step."""
 
-    def slope(x: Vector) -> Vector:
-        return jax.jvp(residuals, (x,), (v / scale,))[1]
+    def __init__(self, rule: LevenbergMarquardt, residuals: Residuals, model: LinearModel):
+        self._rule = rule
+        self._residuals = residuals
+        self._model = model
+        self._room = None
+        if model.limits is not None:
+            lower, upper = model.limits
+            self._room = Limits((lower - model.x) * model.scale, (upper - model.x) * model.scale)
+        is_held = isinstance(model.jacobian, HeldJacobian)
+        self._accelerates = is_held and has_forward_mode(lambda x: self._slope(x, x), model.x)
+        self._bounded_step = _compiled_bounded_step if is_held else bounded_step
 
-    change, r_vv = jacobian @ v, jax.jvp(slope, (x,), (v / scale,))[1] / unit
-    # Residuals that remain add curvature, which Gauss-Newton's length of step leaves out.
-    stretch = 1 / (1 + (r + change) @ r_vv / (change @ change))
-    is_newton = (inverse.damping == 0) & jnp.all(free | (v == 0))
-    stretch = jnp.where(is_newton & (stretch > 0.5) & (stretch < 2), stretch, 1)
-    v, r_vv = stretch * v, stretch**2 * r_vv
-    foreseen, length = -stretch * change @ (2 * r + change), norm(v)[0]
+    def first(self) -> _Trial:
+        model = self._model
+        slope = _length(model.gradient)
+        curvature = jnp.sum(model.jacobian.times(divide(model.gradient, slope)) ** 2)
+        fresh_radius = jnp.maximum(_length(model.scale * model.x), divide(slope, curvature))
+        is_fresh = model.is_final | (self._rule.radius <= 0)
+        radius = jnp.where(is_fresh, fresh_radius, self._rule.radius)
+        zero, no = jnp.zeros_like(slope), jnp.array(False)
+        is_going = model.is_sound & (slope > 0)
+        return _Trial(model.x, zero, zero, radius, jnp.int32(0), no, no, is_going)
 
-    def bend(second_order: Vector) -> Vector:
-        step = -inverse.times(second_order)
-        return jnp.where(free & jnp.isfinite(step), step, 0)
+    def tried(self, last: _Trial) -> _Trial:
+        model, rule = self._model, self._rule
+        step = self._bounded_step(model.jacobian, model.residuals, last.radius, self._room)
+        change = model.jacobian.times(step.move)
+        foreseen = -change @ (2 * model.residuals + change)
 
-    def evaluate(step: Vector) -> tuple[Vector, Vector, Scalar]:
-        point = x + step / scale
-        if box and room:  # exactly on a bound, whatever the rounding
-            point = jnp.where(step <= room[0], box[0], jnp.where(step >= room[1], box[1], point))
-            point = jnp.clip(point, *box)
-        new = residuals(point) / unit
-        return point, new, jnp.nan_to_num((r - new) @ (r + new), nan=-jnp.inf)
+        acceleration = jnp.zeros_like(step.move)
+        if self._accelerates:
+            second = self._second_derivative(step.move)
+            stretch = _stretch(step, model.residuals, change, second)
+            step = step._replace(move=stretch * step.move)
+            foreseen = stretch * foreseen
+            acceleration = _correction(step, stretch**2 * second)
+        length = _length(step.move)
+        is_gentle = 2 * _length(acceleration) <= rule.max_acceleration.astype(length.dtype) * length
 
-    a = bend(r_vv)
-    # Where rounding hides the change of the loss, go on while the model is still converging.
-    is_blind = abs(foreseen) <= model.noise
-    is_gentle = 2 * norm(a)[0] <= rule.max_acceleration.astype(x.dtype) * length
+        is_blind = abs(foreseen) <= model.noise
+        aim = jnp.where(is_blind, -jnp.inf, _GOOD * foreseen)
+        landing = self._best_landing(step, acceleration, is_gentle, aim)
 
-    def attempt(carry: tuple) -> tuple:
-        step, best, attempts = carry
-        _, new, fall = trial = evaluate(step)
-        return (
-            v + bend(new - r - jacobian @ step),
-            select(fall > best[2], trial, best),
-            attempts + 1,
-        )
+        # Where rounding hides the change of the loss, go on while the model is still converging.
+        promised = foreseen * model.unit * model.unit
+        is_converging = (landing.fall >= -model.noise) & (promised < 0.9 * rule._foreseen)
+        is_enough = (landing.fall > _ENOUGH * foreseen) | (is_blind & is_converging)
+        found = is_enough & (foreseen > 0) & jnp.any(landing.x != model.x)
 
-    def falls_short(carry: tuple) -> Bool[Array, ""]:
-        is_short = (carry[1][2] < _GOOD * foreseen) & ~is_blind
-        return is_gentle & ((carry[2] == 0) | ((carry[2] == 1) & is_short))
+        is_good = landing.fall > _GOOD * foreseen
+        is_poor = ~found | ((landing.fall < _POOR * foreseen) & ~is_blind)
+        radius = jnp.where(is_good, jnp.maximum(last.radius, 2 * length), last.radius)
+        radius = jnp.where(is_poor, jnp.minimum(length, last.radius) / 2, radius)
 
-    none = x, r, jnp.full_like(length, -jnp.inf)
-    _, (point, new, fall), _ = while_loop(falls_short, attempt, (v + a / 2, none, jnp.int32(0)))
-    is_converging = (fall >= -model.noise) & (foreseen * unit**2 < 0.9 * rule._foreseen)
-    has_moved = jnp.any(point != x)
-    found = has_moved & (foreseen > 0) & ((fall > 1e-4 * foreseen) | (is_blind & is_converging))
-    radius = jnp.where(fall > _GOOD * foreseen, jnp.maximum(last.radius, 2 * length), last.radius)
-    is_poor = ~found | ((fall < _POOR * foreseen) & ~is_blind)
-    radius = jnp.where(is_poor, jnp.minimum(length, last.radius) / 2, radius)
-    number = last.number + 1
-    going = ~found & ~is_blind & (number < rule.max_steps)
-    value = jnp.sum((new * unit) ** 2)
-    return _Trial(point, value, foreseen * unit**2, radius, number, found, going)
+        number = last.number + 1
+        is_going = ~found & ~is_blind & (number < rule.max_steps)
+        value = _loss(landing.residuals, model)
+        return _Trial(landing.x, value, promised, radius, number, found, is_blind, is_going)
+
+    def _best_landing(
+        self, step: Step, acceleration: Vector, is_wanted: Flag, aim: Scalar
+    ) -> _Landing:
+        """Try the step. If the loss falls by less than `aim`, correct it and try once more."""
+        model = self._model
+        most = 1 if step.inverse is None else 2
+
+        def falls_short(attempts: _Attempts) -> Flag:
+            is_short = (attempts.number == 0) | (attempts.best.fall < aim)
+            return is_wanted & is_short & (attempts.number < most)
+
+        def attempt(attempts: _Attempts) -> _Attempts:
+            landing = self._landing(attempts.move)
+            best = select(landing.fall > attempts.best.fall, landing, attempts.best)
+            expected = model.residuals + model.jacobian.times(attempts.move)
+            corrected = step.move + _correction(step, landing.residuals - expected)
+            return _Attempts(corrected, best, attempts.number + 1)
+
+        nowhere = _Landing(model.x, model.residuals, jnp.full_like(aim, -jnp.inf))
+        first = _Attempts(step.move + acceleration / 2, nowhere, jnp.int32(0))
+        return while_loop(falls_short, attempt, first).best
+
+    def _landing(self, move: Vector) -> _Landing:
+        model = self._model
+        x = model.x + move / model.scale
+        if model.limits is not None and self._room is not None:
+            # An entry that stopped at a bound must be exactly on it, whatever the rounding.
+            x = jnp.where(move <= self._room.lower, model.limits.lower, x)
+            x = jnp.where(move >= self._room.upper, model.limits.upper, x)
+            x = jnp.clip(x, *model.limits)
+        residuals = self._residuals(x) / model.unit
+        fall = (model.residuals - residuals) @ (model.residuals + residuals)
+        return _Landing(x, residuals, jnp.where(jnp.isnan(fall), -jnp.inf, fall))
+
+    def _slope(self, x: Vector, direction: Vector) -> Vector:
+        return jax.jvp(self._residuals, (x,), (direction,))[1]
+
+    def _second_derivative(self, move: Vector) -> Vector:
+        model = self._model
+        direction = move / model.scale
+        _, second = jax.jvp(lambda x: self._slope(x, direction), (model.x,), (direction,))
+        return second / model.unit
+
+
+_compiled_bounded_step = eqx.filter_jit(bounded_step)
+
+
+def _stretch(step: Step, residuals: Vector, change: Vector, second: Vector) -> Scalar:
+    """Residuals that remain add curvature, which the length of a Gauss-Newton step leaves out."""
+    stretch = 1 / (1 + (residuals + change) @ second / (change @ change))
+    is_newton = ~jnp.asarray(step.is_damped) & jnp.all(step.is_free | (step.move == 0))
+    return jnp.where(is_newton & (stretch > 0.5) & (stretch < 2), stretch, 1)
+
+
+def _correction(step: Step, error: Vector) -> Vector:
+    """The move that makes up for an error in the residuals, with the damping of `step`."""
+    if step.inverse is None:
+        return jnp.zeros_like(step.move)
+    move = -step.inverse.times(error)
+    return jnp.where(step.is_free & jnp.isfinite(move), move, 0)
+
+
+def _length(x: Vector) -> Scalar:
+    return norm(x)[0]
+
+
+def _loss(residuals: Vector, model: LinearModel) -> Scalar:
+    return jnp.sum((residuals * model.unit) ** 2)
 
 
 @jax.custom_jvp

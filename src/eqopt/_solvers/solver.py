@@ -31,12 +31,15 @@ class Evaluation(NamedTuple):
         is_valid: False before the first step, and after one that ended on inf or NaN.
         grads_are_from_start: Whether `grads` is the gradient where the step began, and not where
             it ended.
+        is_minimum: Whether the solver's own model of the loss shows that no step can gain more
+            than rounding, in any units. With `None`, `minimize` examines the Hessian itself.
     """
 
     value: Scalar
     grads: Named
     is_valid: Flag = True
     grads_are_from_start: bool = False
+    is_minimum: Flag | None = None
 
 
 class AbstractSolver(AbstractOptimizer):
@@ -57,6 +60,10 @@ class AbstractSolver(AbstractOptimizer):
     @abc.abstractmethod
     def last_evaluation(self, ctx: Context) -> Evaluation | None:
         """What the last step found out about the loss, or `None` if it keeps nothing."""
+
+    def restarted(self) -> Self:
+        """A copy that has forgotten its path, for when `minimize` has moved the parameters."""
+        return self
 
 
 class StoredGradient(TypedDict):

@@ -24,6 +24,7 @@ from ..._math import (
     widest_real_dtype,
 )
 from ..._math.bounds import Bounds
+from ..._math.derivatives import Term
 from ..._model.parameter import Parameter
 from ..._model.paths import Flat, Structure
 from ..._protocol.component import AnyComponent, Component, Outcome, overrides, setup_of
@@ -36,7 +37,7 @@ from ..._protocol.tags import Need
 from ..._state.plan import decode, encode
 from .. import weights
 from ..leaves import leaf_of
-from .objective import Objective
+from .objective import Objective, averaged_over
 from .returns import Run, checked_arrays
 from .walk import walk
 
@@ -70,6 +71,7 @@ class StepContext(Context):
         loss_grads: The gradient of that loss, whatever wrappers have since made of it.
         objective: The loss as a function, within `descend`.
         initialise: Implements `ctx.init`, within `init`.
+        replicas: The named axes over which the loss is averaged.
         example: The model and the arguments that `init` was given, within `init`.
         runs: What `ctx.run` and `ctx.map` have returned, so that a hook cannot drop it unnoticed.
     """
@@ -86,6 +88,7 @@ class StepContext(Context):
     loss_grads: Named = dataclasses.field(default_factory=dict)
     objective: Objective | None = None
     initialise: Callable[..., Any] | None = None
+    replicas: tuple[Hashable, ...] = ()
     example: Example | None = None
     runs: list[Run] = dataclasses.field(default_factory=list)
 
@@ -107,6 +110,11 @@ class StepContext(Context):
         if overrides(component, "rate_factors"):
             with mixed_dtypes():
                 ctx = ctx._with_rates(ctx.scheduled(component).rate_factors(setup.trainable))
+        if overrides(component, "replica_axes"):
+            ctx = dataclasses.replace(ctx, replicas=component.replica_axes())
+        if ctx.objective is not None and (advice := ctx.objective.advice):
+            bounds = {**advice.bounds, **ctx.bounds}
+            ctx = dataclasses.replace(ctx, bounds=bounds, units=advice.units)
         if ctx.objective is not None and {"searches", "loss"} <= tags_of(component):
             # A search evaluates the loss in several places, which can share one trace.
             is_compiling = is_traced((ctx.loss_value, ctx.params, component))
@@ -233,6 +241,21 @@ class StepContext(Context):
 
     def residuals(self, params: Named) -> PyTree:
         return self._objective_for("residuals").residuals(params)
+
+    def residual_terms(self) -> list[Term]:
+        return self._objective_for("residuals").residual_terms()
+
+    def call(self, function: Callable[..., PyTree], params: Named) -> PyTree:
+        if self.example is None:
+            objective = self._objective_for("loss")
+            return averaged_over(self.replicas, objective.on_named(function))(params)
+        layout = setup_of(self.component).layout
+        model = layout.write(self.example.model, weights.nearest_params(layout, params))
+        return function(model, *self.example.args)
+
+    def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:
+        objective = self._objective_for("loss").with_squares(residuals)
+        return dataclasses.replace(self, objective=objective)
 
     @property
     def loss_scale(self) -> Scalar | None:

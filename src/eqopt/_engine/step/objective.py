@@ -1,18 +1,36 @@
 """The user's loss as a function of named parameters."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from ..._devices import collectives
 from ..._devices.placement import as_the_caller_sees_it
-from ..._math import Named, Scalar, times, widened
+from ..._math import Named, Scalar, abs2, conjugate, times, total, widened
+from ..._math.bounds import Bounds
+from ..._math.derivatives import NO_REVERSE_MODE, Term, forward_gradient, highest_precision
+from ..._math.vector import as_tree, as_vector
 from ..._model.layout import Layout
 from ..._model.paths import Flat
+from ..._protocol.component import Component
+from ..._protocol.nesting import having
 from ..weights import nearest_params, working_grads
+
+_MOST_IN_FORWARD_MODE = 10_000  # numbers to train, each of which costs a pass
+
+
+class Advice(NamedTuple):
+    """What a loss of `minimize` tells the solver, as its attribute `solver_advice`."""
+
+    bounds: Bounds
+    units: Named
 
 
 class LossCall(NamedTuple):
@@ -36,6 +54,9 @@ class Objective:
         layout: That of the outermost optimizer.
         start: The parameters where the step began, in the model's dtypes.
         scale: The factor on the loss before it is differentiated, if any.
+        terms: The residuals once more, if they are given point by point.
+        bind: Turns a function of the model and the loss's arguments into one like `loss`.
+        advice: What the context passes on to solvers.
     """
 
     loss: Callable[[Named], tuple[Any, Any]]
@@ -43,6 +64,9 @@ class Objective:
     layout: Layout
     start: Named
     scale: Scalar | None
+    terms: tuple[Term, ...] = ()
+    bind: Callable[[Callable[..., Any]], Callable[[Named], Any]] | None = None
+    advice: Advice | None = None
 
     @classmethod
     def of(
@@ -59,7 +83,18 @@ class Objective:
 
         residuals = getattr(call.loss_fn, "residuals", None)
         residual_fn = on_named(residuals) if callable(residuals) else None
-        return cls(on_named(loss), residual_fn, layout, start, scale)
+
+        def of_point(function: Callable[..., Any], params: Named, point: Any) -> Any:
+            return function(layout.write(model, params), point)
+
+        terms = []
+        if residual_fn is not None and hasattr(call.loss_fn, "terms"):
+            for function, points in call.loss_fn.terms(*call.args, **call.kwargs):
+                terms.append(Term(functools.partial(of_point, function), points))
+        advice = getattr(call.loss_fn, "solver_advice", None)
+        return cls(
+            on_named(loss), residual_fn, layout, start, scale, tuple(terms), on_named, advice
+        )
 
     def value(self, params: Named) -> Scalar:
         value, _ = self.loss(self._as_stored(params))
@@ -72,6 +107,38 @@ class Objective:
                 "eqopt.LeastSquares(residual_fn)."
             )
         return self.residual_fn(self._as_stored(params))
+
+    def residual_terms(self) -> list[Term]:
+        if not self.terms:
+            return [Term(lambda params, _: self.residuals(params))]
+
+        def in_working_precision(term: Term) -> Term:
+            return term._replace(function=lambda x, point: term.function(self._as_stored(x), point))
+
+        return list(map(in_working_precision, self.terms))
+
+    def on_named(self, function: Callable[..., PyTree]) -> Callable[[Named], PyTree]:
+        """A function of the model and the loss's arguments, as one of the parameters."""
+        assert self.bind is not None
+        bound = self.bind(function)
+        return lambda params: bound(self._as_stored(params))
+
+    def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:
+        """The objective with further residuals, whose squares are added to the loss."""
+
+        def added(stored: Named, _: None = None) -> PyTree:
+            return residuals(jax.tree.map(widened, stored))
+
+        def loss(stored: Named) -> tuple[Scalar, Any]:
+            value, aux = self.loss(stored)
+            squares = [jnp.sum(abs2(x)) for x in jax.tree.leaves(added(stored))]
+            return total([widened(value), *squares]), aux
+
+        def residual_fn(stored: Named) -> PyTree:
+            return self.residuals(stored), added(stored)
+
+        terms = (*self.terms, Term(added)) if self.terms else ()
+        return dataclasses.replace(self, loss=loss, residual_fn=residual_fn, terms=terms)
 
     def value_and_grad(self, params: Named) -> tuple[Scalar, Named]:
         """The loss, with the gradient as rules take it: wide, conjugated and unscaled."""
@@ -88,8 +155,16 @@ class Objective:
                 return value, (value, aux)
             return times(self.scale, widened(value)), (value, aux)
 
-        grads, returned = jax.grad(scaled, has_aux=True)(params)
-        return returned, grads
+        try:
+            grads, returned = jax.grad(scaled, has_aux=True)(params)
+        except NO_REVERSE_MODE:
+            if sum(map(jnp.size, params.values())) > _MOST_IN_FORWARD_MODE:
+                raise
+        else:
+            return returned, grads
+        _, returned = scaled(params)
+        slopes = forward_gradient(lambda x: scaled(as_tree(x, params))[0], as_vector(params))
+        return returned, jax.tree.map(conjugate, as_tree(slopes, params))
 
     def traced_once(self) -> Self:
         """Trace the loss here, and replay that trace wherever a search needs the loss."""
@@ -117,6 +192,25 @@ class Objective:
 
     def _as_stored(self, params: Named) -> Named:
         return nearest_params(self.layout, self.start | params)
+
+
+def precision_for(optimizer: Component) -> contextlib.AbstractContextManager:
+    """A search compares values of the loss, which rounded products would make too noisy."""
+    return highest_precision() if having(optimizer, "searches") else contextlib.nullcontext()
+
+
+def averaged_over(
+    axes: tuple[Hashable, ...], function: Callable[[Named], PyTree]
+) -> Callable[[Named], PyTree]:
+    """The mean of a function of the parameters over the devices along these named axes."""
+    if not axes:
+        return function
+
+    def mean(params: Named) -> PyTree:
+        replicated = {name: collectives.replicated(x, axes) for name, x in params.items()}
+        return jax.tree.map(lambda x: collectives.mean(x, axes), function(replicated))
+
+    return mean
 
 
 def with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Run any optimizer on a loss until it converges."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -8,32 +8,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..._base import AbstractOptimizer
 from ..._engine.checks import read_model
-from ..._engine.step.context import StepContext
-from ..._math import (
-    Count,
-    Named,
-    Scalar,
-    Tree,
-    all_finite,
-    cast,
-    conjugate,
-    differ,
-    is_traced,
-    select,
-    show,
-)
-from ..._model.paths import Flat
+from ..._math import Count, Flag, Named, Scalar, Tree, cast, is_traced, show
+from ..._math.derivatives import highest_precision
+from ..._math.program import Program
+from ..._math.vector import as_tree, as_vector
 from ..._protocol.component import is_initialised, setup_of
 from ..._protocol.hyper import Domain
-from ..._protocol.nesting import components, having
-from ..solver import AbstractSolver, Evaluation
-from .implicit import with_derivative
-from .problem import Point, Problem
-from .stopping import RUNNING, Criteria, Progress, Status, marked
+from ..._protocol.nesting import having
+from ..constrained import AbstractConstrained
+from .implicit import Minimum, with_derivative
+from .inputs import BoundsLike, Limit, as_box, check_is_floating, read_bounds
+from .loop import Loop, Run
+from .loss import LossOfModel, TracedLoss
+from .problem import Problem, changing, instances_in, with_traced_constraints
+from .stopping import Tolerances, has_converged
+from .watching import Callback, end_progress, show_progress
 
 Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer)
 
@@ -44,9 +37,10 @@ class Result(eqx.Module, Generic[Tree, Optimizer]):
     Attributes:
         params: The model, with the last weights at which all was finite.
         opt: The optimizer that goes with them. Pass both to `minimize` to go on.
-        loss: The loss at `params`.
+        loss: The loss at `params`, without any penalty that the optimizer holds.
         steps: The number of steps that led there.
         status: An integer that equals a `Status`. `Status(int(status)).name` spells it out.
+        aux: With `has_aux`, what the loss returns beside its value at `params`.
     """
 
     params: Tree
@@ -54,45 +48,54 @@ class Result(eqx.Module, Generic[Tree, Optimizer]):
     loss: Scalar
     steps: Count
     status: Count
+    aux: Any = None
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether `status` is `GTOL`, `FTOL` or `XTOL`."""
-        return self.status < int(Status.MAX_STEPS)
+        return has_converged(self.status)
 
 
 def minimize(
     opt: Optimizer,
-    loss_fn: Callable[..., ArrayLike],
+    loss_fn: Callable[..., Any],
     params: Tree,
     *,
     args: Sequence[Any] = (),
+    bounds: BoundsLike = None,
+    has_aux: bool = False,
     max_steps: ArrayLike = 1000,
     gtol: ArrayLike | None = None,
     ftol: ArrayLike | None = None,
     xtol: ArrayLike | None = None,
     callback: Callable[[int, float, Tree], object] | None = None,
+    progress: bool = False,
 ) -> Result[Tree, Optimizer]:
     """Call `opt.descend(loss_fn, params, *args)` until it converges, as one compiled loop.
 
-    A tolerance of `None` asks for all the precision that the dtype has, and 0 turns its
-    test off. It compiles on each call, so to solve many problems put it under jit or `vmap`.
+    A tolerance of `None` asks for all the precision that the dtype has, and 0 turns its test off.
+    Each call traces the loss again, and compiles only if the computation is a new one.
 
     The derivatives of the result's `params` and `loss` are those of the minimum itself, by the
     implicit function theorem, whatever the start and the path. They reach `args`, frozen
-    parameters, bounds and all that `loss_fn` closes over, and hold once it has converged.
+    parameters, bounds, constraints, penalties and all that `loss_fn` closes over. They are NaN
+    unless the run has converged.
 
     Args:
         opt: A template, or an initialised optimizer, such as one with frozen parameters.
         loss_fn: Returns a real scalar.
-        params: The model to start from, unfiltered. Constraints are applied to it first.
-        args: Passed on to `loss_fn`.
+        params: The model to start from, unfiltered. It is first moved into the optimizer's sets.
+        args: Passed on to `loss_fn`, and to the constraints of `Constrained`.
+        bounds: `{selector: (lower, upper)}`, with `None` for an open side. The start must be
+            within them.
+        has_aux: `loss_fn` returns `(loss, aux)`. A `LeastSquares` says so itself.
         max_steps: The most steps to take.
         gtol: Stop when no entry of the gradient is larger, except against a bound.
-        ftol: Stop when a step changes the loss by at most this part of it.
+        ftol: Stop when a step changes the loss by at most this fraction of it.
         xtol: Stop when a step moves no entry `x` by more than `xtol * (xtol + abs(x))`.
         callback: Called on the host after each step, with its number from 1, the loss and
             the model.
+        progress: Show a progress bar.
 
     Example:
         ```python
@@ -104,140 +107,124 @@ def minimize(
     """
     _check(opt, loss_fn, callback, max_steps, gtol=gtol, ftol=ftol, xtol=xtol)
     args = args if isinstance(args, tuple | list) else (args,)
-    opt = opt if is_initialised(opt) else opt.init(params)
+    has_aux = has_aux or getattr(loss_fn, "has_aux", False) is True
+    opt = opt if is_initialised(opt) else opt.init(params, args=args)
     model, named = read_model(opt, params)
     layout = setup_of(opt).layout
+    check_is_floating(model, layout)
+    limits = read_bounds(bounds, model, layout)
     start = {name: cast(jnp.asarray(named[name]), x.dtype) for name, x in layout.trainable.items()}
-    problem = Problem.of(
-        opt, loss_fn, lambda fn, x: fn(layout.write(model, x), *args), start, model.structure
-    )
-    criteria, start = lax.stop_gradient((Criteria(problem, gtol, ftol, xtol), start))
-    solve = jax.jit(functools.partial(_solved, model, callback))
-    run = solve(criteria, start, max_steps)
-    trained, loss = with_derivative(run.point[:2], problem)
-    if callback is not None and not is_traced(loss):
-        jax.block_until_ready(loss)
+    frozen = {name: named[name] for name in layout.untrained}
+    loss = LossOfModel(loss_fn, args, has_aux, lambda params: layout.write(model, params))
+    watcher = None if callback is None else Callback.of(callback, model)
+    settings = _Settings(limits, max_steps, Tolerances(gtol, ftol, xtol), watcher)
+
+    with highest_precision():
+        traced = _traced_loss(opt, loss, start)
+        constraints = _traced_constraints(opt, loss, start)
+        stripped = with_traced_constraints(opt)
+        problem = Problem(traced, constraints, {}, frozen, stripped, model.structure)
+        _check_bounds_suit(problem, limits)
+        result = _solved(problem, start, settings, bool(progress))
+        params = layout.write(model, result.params)
+        aux = loss_fn(params, *args)[1] if has_aux else None
+
+    if (callback is not None or progress) and not is_traced(result.loss):
+        jax.block_until_ready(result.loss)
         jax.effects_barrier()
-    return Result(layout.write(model, trained), run.opt, loss, run.steps, run.status)
+    opt = _with_constraints_of(opt, result.opt)
+    return Result(params, opt, result.loss, result.steps, result.status, aux)
 
 
-class _Run(NamedTuple):
-    point: Point
-    opt: Any
-    steps: Count
-    status: Count
-    progress: Progress
+class _Settings(NamedTuple):
+    limits: dict[str, Limit]
+    max_steps: Any
+    tolerances: Tolerances
+    callback: Callback | None
 
 
-def _solved(model: Flat, callback: Any, criteria: Criteria, start: Named, max_steps: Array) -> _Run:
-    def can_go_on(run: _Run) -> Bool[Array, ""]:
-        return (run.status == RUNNING) & (run.steps < max_steps.astype(jnp.int32))
+@jax.jit(static_argnums=3)
+def _solved(problem: Problem, start: Named, settings: _Settings, shows_progress: bool) -> Result:
+    problem = dataclasses.replace(problem, box=as_box(settings.limits, start))
+    fixed, fixed_start, settings = lax.stop_gradient((problem, start, settings))
 
-    def is_busy(run: _Run) -> Bool[Array, ""]:
-        return can_go_on(run) & ~criteria.is_idle(run.progress)
+    def observe(is_new: Flag, run: Run) -> None:
+        if settings.callback is not None:
+            settings.callback(is_new, run)
+        if shows_progress:
+            show_progress(is_new, run, settings.max_steps)
 
-    def step(run: _Run) -> _Run:
-        new = _stepped(criteria, model, run)
-        if callback is not None:
-            params = setup_of(new.opt).layout.write(model, new.point.params)
-            _report(callback, is_busy(run) & (new.steps > run.steps), new, params)
-        return new
+    run = Loop(fixed, settings.tolerances, settings.max_steps, fixed_start).run(observe)
+    if shows_progress:
+        end_progress(run)
 
-    # Two loops, since under vmap a branch within one would probe at every step.
-    def until_idle(run: _Run) -> _Run:
-        run = lax.while_loop(is_busy, step, run)
-        is_asked = (run.status == RUNNING) & criteria.is_idle(run.progress)
-        status = jnp.where(is_asked, criteria.when_idle(run.progress, run.point), run.status)
-        return run._replace(status=status, progress=run.progress._replace(idle=jnp.int32(0)))
-
-    run = lax.while_loop(can_go_on, until_idle, _begun(criteria, start))
-    return run._replace(status=marked(run.status == RUNNING, Status.MAX_STEPS, run.status))
-
-
-def _begun(criteria: Criteria, params: Named) -> _Run:
-    problem = criteria.problem
-    params = problem.stored(problem.constrained(params))
-    if problem.has("no_gradient"):
-        zeros = {name: jnp.zeros_like(x) for name, x in problem.constrained(params).items()}
-        point = Point(params, problem.value(params), zeros)
-        progress, is_flat = criteria.begin(point), jnp.array(False)
-    else:
-        point = Point(params, *problem.value_and_grad(params))
-        progress, is_flat = criteria.by_gradient(criteria.begin(point), point)
-    status = marked(~_is_finite(point), Status.NONFINITE, marked(is_flat, Status.GTOL, RUNNING))
-    return _Run(point, problem.opt, jnp.int32(0), status, progress)
+    constrained = fixed.with_opt(run.opt).constrained_optimizer
+    pair = None if constrained is None else constrained.multipliers
+    multipliers = as_vector(pair, jax.eval_shape(as_vector, start).dtype)
+    minimum = Minimum(run.point.params, run.point.value, multipliers)
+    minimum = with_derivative(minimum, _at_the_end(problem, run), start, has_converged(run.status))
+    pair = as_tree(minimum.multipliers, pair)
+    opt = changing(run.opt, AbstractConstrained, lambda x: x.with_multipliers(pair))
+    return Result(minimum.params, opt, minimum.value, run.steps, run.status)
 
 
-def _stepped(criteria: Criteria, model: Flat, run: _Run) -> _Run:
-    problem, old, layout = criteria.problem, run.point, setup_of(run.opt).layout
+def _at_the_end(problem: Problem, run: Run) -> Problem:
+    """The problem with the counts that schedules see at the end, and still with its derivatives."""
 
-    def read(model: Any) -> Named:
-        return layout.pick(layout.read(Flat(model)))
+    def latest(first: Any, last: Any) -> Any:
+        return first if eqx.is_inexact_array(first) else last
 
-    grads = layout.as_tree(model.structure, jax.tree.map(conjugate, old.grads))
-    pair = None if problem.has("scales_loss", "distributes") else (old.value, grads)
-    params = layout.write(model, old.params)
-    params, opt, _ = run.opt.descend(problem.loss_fn(read), params, value_and_grad=pair)
-    new, is_late = _measured(problem, opt, old, read(params))
-
-    slope_at = old._replace(grads=new.grads) if is_late else new
-    progress, is_flat = criteria.by_gradient(run.progress, slope_at)
-    is_flatter = progress.flattest < run.progress.flattest
-    solvers = _solvers_in(opt)
-    failed = solvers[0].search_failed if solvers else jnp.array(False)
-    judged = criteria.by_change(progress, old, new, is_flatter, failed)
-    progress, status = select(opt.count != run.opt.count, judged, (progress, jnp.int32(RUNNING)))
-    status = marked(~_is_finite(new), Status.NONFINITE, marked(is_flat, Status.GTOL, status))
-    is_undone = ~_is_finite(new) | (is_flat & is_late)
-    kept = select(is_undone, (old, run.opt, run.steps), (new, opt, run.steps + 1))
-    return _Run(*kept, status, progress)
+    return problem.with_opt(jax.tree.map(latest, problem.opt, run.opt))
 
 
-def _measured(problem: Problem, opt: Any, old: Point, params: Named) -> tuple[Point, bool]:
-    """The point after a step, and whether its gradient is that from before it.
-
-    A search knows them already, unless something has moved the weights since.
-    """
-    known = _last_evaluation(opt)
-    if known is None or not known.grads:
-        return Point(params, *problem.value_and_grad(params)), False
-
-    is_current = all(x.constrains_to_box() for x in having(opt, "moves_weights"))
-    has_moved = differ(params, old.params)
-    value = jnp.where(known.is_valid, known.value.astype(old.value.dtype), jnp.nan)
-    if known.grads_are_from_start:
-        if not is_current:
-            value = problem.value(params)
-        return Point(params, jnp.where(has_moved, value, old.value), known.grads), True
-    if is_current:
-        return select(has_moved, Point(params, value, known.grads), old), False
-    return Point(params, *problem.value_and_grad(params)), False
+def _traced_loss(opt: AbstractOptimizer, loss: LossOfModel, start: Named) -> TracedLoss:
+    needy = having(opt, "residuals")
+    if not needy:
+        return TracedLoss.of_value(loss, start)
+    if not hasattr(loss.loss_fn, "residuals"):
+        raise TypeError(
+            f"{type(needy[0]).__name__} works on residuals, so the loss must be an "
+            "eqopt.LeastSquares(residual_fn)."
+        )
+    if loss.has_aux and not getattr(loss.loss_fn, "has_aux", False):
+        raise TypeError("With has_aux=True, the loss must be a LeastSquares(..., has_aux=True).")
+    return TracedLoss.of_residuals(loss, start)
 
 
-def _last_evaluation(opt: AbstractOptimizer) -> Evaluation | None:
-    """That of the stack's solver. With several, the outer one has moved on from the inner's."""
-    solvers = _solvers_in(opt)
-    if len(solvers) != 1:
+def _traced_constraints(opt: AbstractOptimizer, loss: LossOfModel, start: Named) -> Program | None:
+    found = instances_in(opt, AbstractConstrained)
+    if not found:
         return None
-    return solvers[0].last_evaluation(StepContext(opt, opt.count))
+    if len(found) > 1:
+        raise TypeError("minimize takes one Constrained. Put it outside, with all the constraints.")
+
+    def pair(params: Named) -> tuple[PyTree, ...]:
+        model = loss.as_model(params)
+        functions = found[0].equal, found[0].at_most
+        return tuple(None if f is None else f(model, *loss.args) for f in functions)
+
+    return Program.trace(pair, start)
 
 
-def _solvers_in(opt: AbstractOptimizer) -> list[AbstractSolver]:
-    return [x for _, x in components(opt) if isinstance(x, AbstractSolver)]
+def _with_constraints_of(original: AbstractOptimizer, opt: Optimizer) -> Optimizer:
+    """Undo `with_traced_constraints`."""
+    for source in instances_in(original, AbstractConstrained):
+        functions = {"equal": source.equal, "at_most": source.at_most}
+        return changing(opt, AbstractConstrained, lambda x, f=functions: x.evolve(**f))
+    return opt
 
 
-def _is_finite(point: Point) -> Bool[Array, ""]:
-    return all_finite(jax.tree.leaves(point))
-
-
-def _report(callback: Callable, is_new: Array, run: _Run, params: Any) -> None:
-    arrays, rest = eqx.partition(params, eqx.is_array)
-
-    def on_host(is_new: Array, step: Array, loss: Array, arrays: Any) -> None:
-        if is_new:  # under vmap, the loop goes on for runs that have ended
-            callback(int(step), float(loss), eqx.combine(arrays, rest))
-
-    jax.debug.callback(on_host, is_new, run.steps, run.point.value, arrays)
+def _check_bounds_suit(problem: Problem, limits: dict[str, Limit]) -> None:
+    if limits and not problem.is_separable:
+        raise TypeError(
+            "bounds= cannot be combined with a ball or a simplex, since projecting onto one would "
+            "leave the other. Give the set to Constrained as a constraint instead."
+        )
+    if limits and (owners := having(problem.opt, "owns_weights")):
+        raise TypeError(
+            f"bounds= would move the weights that the state of {type(owners[0]).__name__} "
+            "describes. Use another optimizer, such as LBFGS."
+        )
 
 
 def _check(opt: Any, loss_fn: Any, callback: Any, max_steps: Any, **tolerances: Any) -> None:

@@ -1,17 +1,23 @@
 """The linear model of least squares, minimised within a radius and within bounds."""
 
+import abc
 from typing import NamedTuple, Self
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from ..._math import Scalar, divide, while_loop
+from ..._math import Count, Flag, Scalar, divide, while_loop
+from ..._math.bounds import Limits
+from ..._math.derivatives import Linearized
 from ..._math.vector import Matrix, Vector
-from .svd import svd
+from .svd import SVD, svd
 
 _TOO_LONG = 1.1  # a step may exceed the radius by this factor
-_MOST_ITERATIONS = 30
+_MOST_DAMPINGS = 30
+_FEWEST_PRODUCTS = 20
+_MOST_PRODUCTS = 2000
+_WORTHWHILE = 0.01  # of the mean gain so far, for conjugate gradients to go on
 
 
 class Inverse(NamedTuple):
@@ -21,68 +27,190 @@ class Inverse(NamedTuple):
     makes every further damping free.
     """
 
-    left: Matrix
-    values: Vector
-    right: Matrix
+    factors: SVD
     damping: Scalar
 
-    @classmethod
-    def of(cls, jacobian: Matrix) -> Self:
-        left, values, right = svd(jacobian)
-        is_noise = values <= 4 * jnp.finfo(values.dtype).eps * jnp.max(values)
-        return cls(left, jnp.where(is_noise, 0, values), right, jnp.zeros_like(values[0]))
-
     def times(self, residuals: Vector) -> Vector:
-        gains = divide(self.values, self.values**2 + self.damping)
-        return (gains * (self.left @ residuals)) @ self.right
-
-    def within(self, radius: Scalar, residuals: Vector) -> Self:
-        """With the damping that shortens `times(residuals)` to `radius`, by Moré's iteration."""
-        pull = self.values * (self.left @ residuals) / radius
-
-        def step(damping: Scalar) -> Vector:
-            return divide(pull, self.values**2 + damping)
-
-        def is_too_long(carry: tuple) -> Bool[Array, ""]:
-            return (jnp.sum(step(carry[0]) ** 2) > _TOO_LONG**2) & (carry[1] < _MOST_ITERATIONS)
-
-        def newton(carry: tuple) -> tuple:
-            damping, iterations = carry
-            length = jnp.linalg.norm(p := step(damping))
-            slope = jnp.sum(divide((p / length) ** 2, self.values**2 + damping))
-            return damping + (length - 1) / slope, iterations + 1
-
-        least = jnp.max(abs(pull) - self.values**2, initial=0)  # no one entry may be too long
-        return self._replace(damping=while_loop(is_too_long, newton, (least, jnp.int32(0)))[0])
+        left, values, right = self.factors
+        gains = divide(values, values**2 + self.damping)
+        return (gains * (left @ residuals)) @ right
 
 
-@jax.jit
-def bounded_step(
-    jacobian: Matrix,
-    inverse: Inverse,
-    residuals: Vector,
-    radius: Scalar,
-    room: tuple[Vector, Vector] | None,
-) -> tuple[Vector, Inverse, Bool[Array, " n"]]:
-    """The step, the inverse for the entries that it leaves free, and which those are.
+class Step(NamedTuple):
+    """A step that lowers `|residuals + J @ move|`."""
 
-    `room` is how far each entry may go either way. One that would go further stops there,
-    and the others are solved for again.
+    move: Vector
+    is_free: Bool[Array, " n"]  # the entries that it was solved for
+    is_damped: Flag  # whether the radius shortened it
+    inverse: Inverse | None  # for the free entries, if further solutions cost nothing
+
+
+class AbstractJacobian(eqx.Module):
+    """A Jacobian `J`, in the units in which a step's length is measured."""
+
+    @abc.abstractmethod
+    def times(self, move: Vector) -> Vector:
+        """`J @ move`."""
+
+    @abc.abstractmethod
+    def restricted(self, is_free: Bool[Array, " n"]) -> Self:
+        """With zeros in all other columns."""
+
+    @abc.abstractmethod
+    def step(self, residuals: Vector, radius: Scalar) -> Step:
+        """The best step that is not much longer than `radius`."""
+
+
+class HeldJacobian(AbstractJacobian):
+    """A matrix, solved by its singular value decomposition."""
+
+    matrix: Matrix
+    factors: SVD
+
+    def __init__(self, matrix: Matrix):
+        factors = svd(matrix)
+        is_noise = factors.values <= 4 * jnp.finfo(matrix.dtype).eps * jnp.max(factors.values)
+        self.matrix = matrix
+        self.factors = factors._replace(values=jnp.where(is_noise, 0, factors.values))
+
+    def times(self, move: Vector) -> Vector:
+        return self.matrix @ move
+
+    def restricted(self, is_free: Bool[Array, " n"]) -> Self:
+        return type(self)(jnp.where(is_free[None], self.matrix, 0))
+
+    def step(self, residuals: Vector, radius: Scalar) -> Step:
+        inverse = Inverse(self.factors, _damping(self.factors, residuals, radius))
+        is_free = jnp.any(self.matrix != 0, axis=0)  # the SVD's rounding must not move the others
+        move = jnp.where(is_free, -inverse.times(residuals), 0)
+        return Step(move, is_free, inverse.damping > 0, inverse)
+
+
+class _Damping(NamedTuple):
+    value: Scalar
+    iterations: Count
+
+
+def _damping(factors: SVD, residuals: Vector, radius: Scalar) -> Scalar:
+    """The damping that shortens the step to `radius`, by Moré's iteration."""
+    squares = factors.values**2
+    pull = factors.values * (factors.left @ residuals) / radius
+
+    def is_too_long(damping: _Damping) -> Flag:
+        step = divide(pull, squares + damping.value)
+        return (jnp.sum(step**2) > _TOO_LONG**2) & (damping.iterations < _MOST_DAMPINGS)
+
+    def newton(damping: _Damping) -> _Damping:
+        step = divide(pull, squares + damping.value)
+        length = jnp.linalg.norm(step)
+        slope = jnp.sum(divide((step / length) ** 2, squares + damping.value))
+        return _Damping(damping.value + (length - 1) / slope, damping.iterations + 1)
+
+    least = jnp.max(abs(pull) - squares, initial=0)  # no single entry may be too long
+    return while_loop(is_too_long, newton, _Damping(least, jnp.int32(0))).value
+
+
+class _Iterate(NamedTuple):
+    move: Vector
+    residuals: Vector  # of the linear model, after the move
+    direction: Vector
+    slope: Scalar  # the squared norm of the model's gradient
+    gain: Scalar
+    number: Count
+    is_cut: Flag
+    is_going: Flag
+
+
+class JacobianProducts(AbstractJacobian):
+    """A Jacobian that is known only by its products, solved by conjugate gradients.
+
+    Attributes:
+        linear: The products, in the units of the parameters.
+        factors: One for each column. They precondition it, and 0 leaves a column out.
+        noise: A gain that is too small to be worth any further product.
     """
-    inverse = inverse.within(radius, residuals)
-    free = jnp.any(jacobian != 0, axis=0)  # the SVD's rounding must not move the others
-    first = jnp.where(free, -inverse.times(residuals), 0), inverse, free
+
+    linear: Linearized
+    factors: Vector
+    noise: Scalar
+
+    def times(self, move: Vector) -> Vector:
+        return self.linear.push(self.factors * move)
+
+    def restricted(self, is_free: Bool[Array, " n"]) -> Self:
+        return type(self)(self.linear, jnp.where(is_free, self.factors, 0), self.noise)
+
+    def step(self, residuals: Vector, radius: Scalar) -> Step:
+        """Steihaug's method: the iterates grow in length, so stop at the one that leaves."""
+
+        def descent(residuals: Vector) -> Vector:
+            return -self.factors * self.linear.pull(residuals)
+
+        def iterate(last: _Iterate) -> _Iterate:
+            change = self.times(last.direction)
+            best = divide(last.slope, change @ change)
+            furthest = _reach(last.move, last.direction, radius)
+            length = jnp.minimum(best, furthest)
+            residuals = last.residuals + length * change
+            downhill = descent(residuals)
+            slope = downhill @ downhill
+
+            # Nash and Sofer's test: stop once an iteration adds little to those before it.
+            gained = length * (2 * last.slope - length * (change @ change))
+            gain = last.gain + gained
+            number = last.number + 1
+            mean_gain = jnp.maximum(gain, self.noise) / number.astype(gain.dtype)
+            is_worthwhile = (gained > _WORTHWHILE * mean_gain) | (number < _FEWEST_PRODUCTS)
+            is_cut = best >= furthest
+            is_going = is_worthwhile & ~is_cut & (slope > solved) & (number < _MOST_PRODUCTS)
+
+            move = last.move + length * last.direction
+            direction = downhill + divide(slope, last.slope) * last.direction
+            return _Iterate(move, residuals, direction, slope, gain, number, is_cut, is_going)
+
+        downhill = descent(residuals)
+        slope = downhill @ downhill
+        solved = (8 * jnp.finfo(slope.dtype).eps) ** 2 * slope
+        first = _Iterate(
+            move=jnp.zeros_like(downhill),
+            residuals=residuals,
+            direction=downhill,
+            slope=slope,
+            gain=jnp.zeros_like(slope),
+            number=jnp.int32(0),
+            is_cut=jnp.array(False),
+            is_going=slope > 0,
+        )
+        last = while_loop(lambda last: last.is_going, iterate, first)
+        return Step(last.move, self.factors != 0, last.is_cut, None)
+
+
+def _reach(start: Vector, direction: Vector, radius: Scalar) -> Scalar:
+    """The multiple of `direction` that leads from `start` to the sphere of this radius."""
+    length = jnp.linalg.norm(direction)
+    along = start @ divide(direction, length) / radius
+    room = jnp.maximum(1 - jnp.sum((start / radius) ** 2), 0)
+    return divide(radius * (jnp.sqrt(along**2 + room) - along), length)
+
+
+def bounded_step(
+    jacobian: AbstractJacobian, residuals: Vector, radius: Scalar, room: Limits | None
+) -> Step:
+    """`room` is how far each entry may go either way.
+
+    An entry that would go further stops there, and the others are solved for again.
+    """
+    first = jacobian.step(residuals, radius)
     if room is None:
         return first
 
-    def leaves(carry: tuple) -> Bool[Array, " n"]:
-        return (carry[0] < room[0]) | (carry[0] > room[1])
+    def leaves(step: Step) -> Bool[Array, " n"]:
+        return (step.move < room.lower) | (step.move > room.upper)
 
-    def pin(carry: tuple) -> tuple:
-        free = carry[2] & ~leaves(carry)
-        pinned = jnp.where(free, 0, jnp.clip(carry[0], *room))
-        rest = residuals + jacobian @ pinned
-        inverse = Inverse.of(jnp.where(free[None], jacobian, 0)).within(radius, rest)
-        return jnp.where(free, -inverse.times(rest), pinned), inverse, free
+    def pin(step: Step) -> Step:
+        is_free = step.is_free & ~leaves(step)
+        pinned = jnp.where(is_free, 0, jnp.clip(step.move, *room))
+        step = jacobian.restricted(is_free).step(residuals + jacobian.times(pinned), radius)
+        return step._replace(move=jnp.where(is_free, step.move, pinned), is_free=is_free)
 
-    return while_loop(lambda carry: jnp.any(leaves(carry)), pin, first)
+    return while_loop(lambda step: jnp.any(leaves(step)), pin, first)

@@ -43,7 +43,8 @@ class Projected(AbstractWrapper[Inner]):
             raise TypeError(
                 f"{type(solvers[0]).__name__} cannot search within "
                 f"{type(self.projection).__name__}, so it would miss the constrained minimum. Give "
-                "it a Box or NonNegative, or use Backtracking(Projected(SGD(...), ...))."
+                "it a Box or NonNegative, or use ProximalGradient(projection) or "
+                "Backtracking(Projected(SGD(...), projection))."
             )
 
     @property

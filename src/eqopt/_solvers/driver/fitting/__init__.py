@@ -1,0 +1,1 @@
+"""Curve fits, and the errors of the parameters at a minimum."""

@@ -1,0 +1,249 @@
+"""Fit a curve to data, with the errors of its parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
+
+from ...._losses.least_squares import LeastSquares
+from ...._math import Count, Named, Scalar, Tree, is_numeric, is_traced, safe_sqrt, show, widened
+from ...._math.bounds import as_vectors
+from ...._math.derivatives import highest_precision, value_and_jacobian
+from ...._math.program import Program, Same
+from ...._math.vector import Matrix, Vector, as_tree, as_vector
+from ...._model.selectors import Selector
+from ...levenberg_marquardt import LevenbergMarquardt
+from ..inputs import BoundsLike, Limit, as_box, read_bounds
+from ..minimize import minimize
+from ..stopping import Status
+from .covariance import Spread, entry_names, spread_of_residuals
+from .data import Data, read_data, without_missing_inputs
+from .result import Curve, Fit
+from .robust import ROBUST_LOSSES
+from .unknowns import Unknowns
+
+
+def fit(
+    f: Callable[[Tree, Any], ArrayLike],
+    start: Tree,
+    x: PyTree,
+    y: Any,
+    *,
+    sigma: Any = None,
+    bounds: BoundsLike = None,
+    frozen: Selector = None,
+    robust: Literal["huber", "soft_l1", "cauchy"] | None = None,
+) -> Fit[Tree]:
+    """Fit `f(params, x)` to `y` by Levenberg-Marquardt, and work out the parameters' errors.
+
+    It compiles once for each computation. It works under jit and `vmap`, and its results have
+    derivatives with respect to the data and to all that `f` closes over. There, a bad value that
+    cannot be seen in time for an error gives the status `NONFINITE`.
+
+    Args:
+        f: The model. It returns an array with the shape of `y`.
+        start: The first guess, as any PyTree or module. Its floats are fitted, and so are its
+            integers outside modules.
+        x: Any PyTree. Lists of numbers and pandas columns become arrays.
+        y: The real or complex data. Points whose `y` is NaN are left out.
+        sigma: The standard deviation of all points, or of each. With it, the errors are absolute.
+            Without it, they are scaled by the reduced chi-square.
+        bounds: `{selector: (lower, upper)}`, with `None` for an open side.
+        frozen: A selector for the parameters to keep as they are.
+        robust: A loss that gives outliers less weight, as in SciPy's `least_squares`. It acts on
+            the residuals in units of `sigma`.
+
+    Raises:
+        ValueError: The prediction has another shape than `y`, `sigma` is not positive, there are
+            fewer points than parameters, the start is outside its bounds, or the model is not
+            finite at the start.
+
+    Example:
+        ```python
+        t, y = jnp.arange(4.0), jnp.array([2.0, 1.1, 0.5, 0.2])
+        decay = lambda p, t: p["height"] * jnp.exp(-p["rate"] * t)
+        result = eqopt.fit(decay, {"height": 1, "rate": 1}, t, y, sigma=0.1)
+        assert result.converged and result.stderr["rate"] < 0.1
+        ```
+    """
+    if not callable(f):
+        raise TypeError(f"f comes first and must be a function, not {show(f)}.")
+    if robust is not None and robust not in ROBUST_LOSSES:
+        raise ValueError(f"robust must be None or one of {list(ROBUST_LOSSES)}, not {robust!r}.")
+    unknowns = Unknowns(start, frozen)
+    data = read_data(x, y, sigma)
+    limits = read_bounds(bounds, unknowns.model, unknowns.layout)
+    names = entry_names(unknowns.free)
+    _check_enough_points(data.y, len(names))
+    inputs = without_missing_inputs(data.x, data.y)
+
+    def predict(free: Named, frozen: Named) -> Array:
+        return _checked_prediction(f(unknowns.as_model(free | frozen), inputs), data.y)
+
+    with highest_precision():
+        model = Program.trace(predict, unknowns.free, unknowns.frozen)
+        problem = _Problem(
+            model, unknowns.free, unknowns.frozen, data.y, data.sigma, limits, robust
+        )
+        found = _fitted(problem)
+    if not is_traced(found.status) and int(found.status) == Status.NONFINITE:
+        _check_start(problem, names)
+
+    return Fit(
+        params=unknowns.as_model(found.params),
+        stderr=unknowns.as_model(found.stderr),
+        covariance=found.covariance,
+        correlation=found.correlation,
+        names=names,
+        chi2=found.chi2,
+        reduced_chi2=found.reduced_chi2,
+        dof=found.dof,
+        omitted=found.omitted,
+        status=found.status,
+        _data=Data(data.x, data.y, data.sigma),
+        _spread=found.spread,
+        _curve=Curve(Same(f), unknowns.layout, robust),
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+    model: Program
+    start: Named
+    frozen: Named
+    y: Array
+    sigma: Array | None
+    limits: dict[str, Limit]
+    robust: str | None = dataclasses.field(metadata={"static": True})
+
+
+class _Found(NamedTuple):
+    params: Named
+    stderr: Named
+    covariance: Matrix
+    correlation: Matrix
+    chi2: Scalar
+    reduced_chi2: Scalar
+    dof: Count
+    omitted: Count
+    status: Count
+    spread: Spread
+
+
+@jax.jit
+def _fitted(problem: _Problem) -> _Found:
+    # One vector in place of many scalars makes the program far quicker to compile.
+    start = as_vector(problem.start)
+    is_kept = ~jnp.isnan(problem.y)
+    y = jnp.where(is_kept, widened(problem.y), 0)
+    sigma = _sigma(problem, y, is_kept)
+
+    def plain_residuals(x: Vector) -> Vector:
+        prediction = problem.model(as_tree(x, problem.start), problem.frozen)
+        with jax.numpy_dtype_promotion("standard"):
+            return as_vector(jnp.where(is_kept, (prediction - y) / sigma, 0), x.dtype)
+
+    def residuals(x: Vector) -> Vector:
+        if problem.robust is None:
+            return plain_residuals(x)
+        return ROBUST_LOSSES[problem.robust].residuals(plain_residuals(x))
+
+    lower, upper = as_vectors(as_box(problem.limits, problem.start), problem.start)
+    bounds = {"params": (lower, upper)} if problem.limits else None
+    result = minimize(LevenbergMarquardt(), LeastSquares(residuals), start, bounds=bounds)
+    x = result.params
+
+    final, jacobian = value_and_jacobian(plain_residuals, x)
+    if problem.robust is not None:
+        loss = ROBUST_LOSSES[problem.robust]
+        jacobian = safe_sqrt(loss.curvature(final**2))[:, None] * jacobian
+        final = loss.residuals(final)
+    spread = spread_of_residuals(jacobian, is_held=(x <= lower) | (x >= upper))
+
+    omitted = jnp.sum(~is_kept, dtype=jnp.int32)
+    dof = final.size - omitted * _parts(y) - spread.rank
+    chi2 = final @ final
+    if problem.sigma is None:
+        spread = spread.scaled_by_scatter(final, dof)
+        chi2 *= (sigma**2).astype(chi2.dtype)
+    # Short of a minimum, the curvature says nothing about the errors.
+    spread = spread._replace(root=spread.root * jnp.where(result.converged, 1, jnp.nan))
+
+    stderr = as_tree(spread.stderr, jax.tree.map(widened, problem.start))
+    return _Found(
+        params=problem.frozen | as_tree(x, problem.start),
+        stderr=jax.tree.map(jnp.zeros_like, problem.frozen) | stderr,
+        covariance=spread.covariance,
+        correlation=spread.correlation,
+        chi2=chi2,
+        reduced_chi2=jnp.where(dof > 0, chi2 / jnp.maximum(dof, 1).astype(chi2.dtype), jnp.nan),
+        dof=dof,
+        omitted=omitted,
+        status=result.status,
+        spread=spread,
+    )
+
+
+def _sigma(problem: _Problem, y: Array, is_kept: Array) -> Array:
+    """What the residuals are divided by."""
+    if problem.sigma is not None:
+        sigma = jnp.where(problem.sigma > 0, widened(problem.sigma), jnp.nan)
+        return jnp.where(is_kept, jnp.broadcast_to(sigma, y.shape), 1)
+    if problem.robust is not None:
+        return jnp.ones((), y.real.dtype)
+    # The squares of data in physical units may be beyond the range of float32.
+    size = jax.lax.stop_gradient(jnp.max(abs(y)))
+    return jnp.where(size > 0, size, 1)
+
+
+def _parts(y: Array) -> int:
+    return 2 if jnp.iscomplexobj(y) else 1
+
+
+def _checked_prediction(prediction: Any, y: Array) -> Array:
+    if not all(map(is_numeric, jax.tree.leaves(prediction))) or isinstance(prediction, dict | None):
+        raise TypeError(f"f must return an array with the shape of y, not {show(prediction)}.")
+    prediction = jnp.asarray(prediction)
+    if prediction.shape != y.shape:
+        raise ValueError(
+            f"f returns the shape {prediction.shape}, but y has the shape {y.shape}. They must be "
+            "equal, since broadcasting could compare each prediction with other points."
+        )
+    if jnp.iscomplexobj(prediction) and not jnp.iscomplexobj(y):
+        raise TypeError("f returns complex values, but y is real. Return .real, or make y complex.")
+    return prediction
+
+
+def _check_enough_points(y: Array, unknowns: int) -> None:
+    points = y.size if is_traced(y) else int(np.sum(~np.isnan(y)))
+    if points * _parts(y) < unknowns:
+        raise ValueError(
+            f"There are fewer points than parameters: {points} to determine {unknowns}. Add data, "
+            "or fix some parameters with frozen=."
+        )
+
+
+def _check_start(problem: _Problem, names: tuple[str, ...]) -> None:
+    """Raise if it was the start that ended the run."""
+    is_kept = ~np.isnan(problem.y)
+
+    def predictions(x: Vector) -> Vector:
+        return as_vector(problem.model(as_tree(x, problem.start), problem.frozen)[is_kept])
+
+    values, jacobian = value_and_jacobian(predictions, as_vector(problem.start))
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"The model is not finite at the start, in {np.sum(~np.isfinite(values))} of "
+            f"{values.size} values. Check the start, and look for NaN in x."
+        )
+    is_finite = np.isfinite(jacobian).all(axis=0)
+    if not is_finite.all():
+        raise ValueError(
+            f"The derivative of the model by {names[int(np.argmin(is_finite))]} is not finite at "
+            "the start. Move the start away from where the model has a pole or a root of 0."
+        )

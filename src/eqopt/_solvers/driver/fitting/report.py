@@ -1,0 +1,129 @@
+"""The printed report of a fit."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..stopping import Status
+
+_STRONG = 0.9  # a correlation that is worth a line
+_MOST_CORRELATIONS = 8
+_MOST_ROWS = 60
+
+_REASONS = {
+    Status.GTOL: "Converged: the gradient is zero (GTOL).",
+    Status.FTOL: "Converged: chi-square stopped changing (FTOL).",
+    Status.XTOL: "Converged: the parameters stopped changing (XTOL).",
+    Status.MAX_STEPS: "NOT CONVERGED: it ran out of steps (MAX_STEPS). Try a closer start.",
+    Status.STALLED: "NOT CONVERGED: no step helps, yet this is no minimum (STALLED). Try another "
+    "start, or float64.",
+    Status.NONFINITE: "NOT CONVERGED: the model or its derivative became inf or NaN (NONFINITE).",
+}
+
+
+class Row(NamedTuple):
+    name: str
+    value: float
+    error: float
+    is_frozen: bool
+    is_at_bound: bool
+
+
+class Summary(NamedTuple):
+    status: Status
+    points: int
+    omitted: int
+    chi2: float
+    dof: int
+    has_sigma: bool
+    robust: str | None
+
+
+def text(summary: Summary, rows: list[Row], names: Sequence[str], correlation: np.ndarray) -> str:
+    heading = f"Fit of {_counted(len(names), 'parameter')} to {_counted(summary.points, 'point')}"
+    if summary.omitted:
+        heading += f" ({summary.omitted} omitted, where y is NaN)"
+    if summary.robust:
+        heading += f", with the {summary.robust} loss"
+    sections = [
+        [heading, _REASONS[summary.status]],
+        _table(rows),
+        _correlations(names, correlation),
+        _goodness(summary),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _table(rows: list[Row]) -> list[str]:
+    shown = rows[:_MOST_ROWS]
+    cells = [_cells(row) for row in shown]
+    name_width = max(len(row.name) for row in shown)
+    value_width = max(len(value) for value, _ in cells)
+    lines = []
+    for row, (value, remark) in zip(shown, cells, strict=True):
+        lines.append(f"  {row.name:<{name_width}}  {value:>{value_width}} {remark}".rstrip())
+    if len(rows) > len(shown):
+        lines.append(f"  ... and {len(rows) - len(shown)} more")
+    return lines
+
+
+def _cells(row: Row) -> tuple[str, str]:
+    """The value, and what follows it."""
+    plain = f"{row.value:.6g}"
+    if row.is_frozen:
+        return plain, "  frozen"
+    if row.is_at_bound:
+        return plain, "  at a bound, so it has no error"
+    if row.error == math.inf:
+        return plain, "± inf   not determined by the data"
+    if not row.error > 0 or not math.isfinite(row.value):
+        return plain, "± 0" if row.error == 0 else ""
+    return _rounded(row.value, row.error)
+
+
+def _rounded(value: float, error: float) -> tuple[str, str]:
+    """The error to two digits, and the value to the same place."""
+    place = math.floor(math.log10(error)) - 1
+    exponent = math.floor(math.log10(max(abs(value), error)))
+    place = max(place, exponent - 15)
+    if -4 < exponent < 6 and place <= 0:
+        return f"{value:.{-place}f}", f"± {error:.{-place}f}"
+    unit, decimals = 10.0**exponent, exponent - place
+    suffix = f"e{exponent:+03d}"
+    return f"{value / unit:.{decimals}f}{suffix}", f"± {error / unit:.{decimals}f}{suffix}"
+
+
+def _correlations(names: Sequence[str], correlation: np.ndarray) -> list[str]:
+    pairs = itertools.combinations(range(len(names)), 2)
+    strong = [pair for pair in pairs if abs(correlation[pair]) >= _STRONG]
+    if not strong:
+        return []
+    strong.sort(key=lambda pair: -abs(correlation[pair]))
+    lines = ["Strong correlations:"]
+    for i, j in strong[:_MOST_CORRELATIONS]:
+        lines.append(f"  {correlation[i, j]:+.4f}  {names[i]} and {names[j]}")
+    if len(strong) > _MOST_CORRELATIONS:
+        lines.append(f"  ... and {len(strong) - _MOST_CORRELATIONS} more")
+    return lines
+
+
+def _goodness(summary: Summary) -> list[str]:
+    if summary.dof <= 0:
+        return [f"Chi-square: {summary.chi2:.4g}, with no degree of freedom"]
+    reduced = summary.chi2 / summary.dof
+    lines = [
+        f"Reduced chi-square: {reduced:.4g} "
+        f"({summary.chi2:.4g} over {_counted(summary.dof, 'degree')} of freedom)"
+    ]
+    if summary.status >= Status.MAX_STEPS:
+        return lines
+    if summary.has_sigma:
+        return [*lines, "Errors are one standard deviation, from the given sigma."]
+    return [*lines, "Errors are one standard deviation, from the scatter of the residuals."]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

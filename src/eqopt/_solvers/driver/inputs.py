@@ -1,0 +1,142 @@
+"""Read and check the start and the bounds that `minimize` and `fit` are given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, PyTree
+
+from ..._math import Named, dtype_of, is_array, is_python_float, is_traced, show, some, widened
+from ..._math.bounds import Bounds, widest
+from ..._model.layout import Layout
+from ..._model.paths import Flat, Site, Use
+from ..._model.selectors import Catalogue, as_pairs
+from ...projections import Box
+
+Interval: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
+BoundsLike: TypeAlias = Mapping[Any, Interval] | Sequence[tuple[Any, Interval]] | None
+
+
+def check_is_floating(model: Flat, layout: Layout) -> None:
+    """A number that cannot train would come back unchanged from a run that has converged."""
+    integers = [site.name for site, leaf in model if _is_loose_integer(site, leaf)]
+    if integers:
+        raise TypeError(
+            f"The start holds integers, which cannot be trained: {some(integers)}. Write them as "
+            "floats, as in 1.0, or pass them to the loss through args=."
+        )
+    floats = [site.name for site, leaf in model if site.path in layout.constants]
+    is_loose = any(site.path in layout.constants and not _is_in_module(site) for site, _ in model)
+    if floats and (is_loose or not layout.parameters):
+        raise TypeError(
+            f"In a tree with modules only arrays are trained, and these are Python floats: "
+            f"{some(floats)}. Make each an array, as in jnp.array(1.0), or use eqopt.fit."
+        )
+
+
+def with_floating_numbers(start: PyTree) -> Flat:
+    """The start, in which every number that `fit` should vary is a floating-point array."""
+    model = Flat(start)
+    changes = {}
+    for site, leaf in model:
+        if _is_loose_integer(site, leaf):
+            changes[site.path] = leaf.astype(float) if is_array(leaf) else np.asarray(leaf, float)
+        elif site.use is Use.PARAMETER and is_python_float(leaf):
+            changes[site.path] = np.asarray(leaf)
+    return Flat(model.rebuild(changes)) if changes else model
+
+
+def _is_loose_integer(site: Site, leaf: Any) -> bool:
+    if _is_in_module(site) or site.use is not Use.PARAMETER:
+        return False
+    if not is_array(leaf):
+        return type(leaf) is int
+    is_raw_key = leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,)
+    return jnp.issubdtype(leaf.dtype, jnp.integer) and not is_raw_key
+
+
+def _is_in_module(site: Site) -> bool:
+    def is_module(cls: type) -> bool:
+        return issubclass(cls, eqx.Module) or hasattr(cls, "sow")  # the latter is Flax's
+
+    return site.box is not None or any(map(is_module, site.ancestors))
+
+
+class Limit(NamedTuple):
+    """The bounds of one parameter, as the user gave them."""
+
+    lower: Any
+    upper: Any
+
+
+def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Limit]:
+    """By name. A parameter that several selectors pick must keep to all their bounds."""
+    limits: dict[str, Limit] = {}
+    for selector, interval in as_pairs(bounds, "bounds"):
+        if not isinstance(interval, tuple | list) or len(interval) != 2:
+            raise TypeError(
+                f"bounds: {show(selector)} needs a pair (lower, upper), with None for an open "
+                f"side, not {show(interval)}."
+            )
+        given = Limit(_end(interval[0], -np.inf), _end(interval[1], np.inf))
+        for name in Catalogue(model, layout.parameters).select(selector, "bounds", required=True):
+            limits[name] = _intersection(limits[name], given) if name in limits else given
+
+    start = layout.read(model)
+    for name, limit in limits.items():
+        _check_limit(name, limit, start[name])
+    return {name: _inward(limit) for name, limit in limits.items() if name in layout.trainable}
+
+
+def _inward(limit: Limit) -> Limit:
+    """Round to JAX's precision before jit does, since that would round to the nearest."""
+    box = Box(*limit)._canonical()
+    return Limit(box.lower, box.upper)
+
+
+def as_box(limits: Mapping[str, Limit], params: Named) -> Bounds:
+    """The bounds in the shapes of the parameters, rounded inward to their dtypes."""
+    box = {}
+    for name, limit in limits.items():
+        dtypes = {name: params[name].dtype}
+        ends = widest({name: widened(params[name])})
+        box[name] = tuple(Box(*limit).project(end, dtypes)[name] for end in ends)
+    return box
+
+
+def _end(bound: Any, if_open: float) -> Any:
+    if is_traced(bound):
+        return jnp.asarray(bound, float)
+    return np.asarray(if_open if bound is None else bound, np.float64)
+
+
+def _intersection(first: Limit, second: Limit) -> Limit:
+    xp = jnp if is_traced((first, second)) else np
+    return Limit(xp.maximum(first.lower, second.lower), xp.minimum(first.upper, second.upper))
+
+
+def _check_limit(name: str, limit: Limit, start: Any) -> None:
+    shape = np.shape(start)
+    for end in limit:
+        pairs = zip(reversed(end.shape), reversed(shape), strict=False)
+        if end.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+            raise ValueError(f"bounds: {name} has the shape {shape}, but a bound has {end.shape}.")
+    if is_traced(limit):
+        return
+    if not np.all(limit.lower <= limit.upper):
+        raise ValueError(
+            f"bounds: {name} needs lower <= upper, not {limit.lower} and {limit.upper}."
+        )
+    if is_traced(start):
+        return  # it will be moved inside
+    start = np.asarray(start, dtype_of(start))
+    parts = (start.real, start.imag) if np.iscomplexobj(start) else (start,)
+    with np.errstate(over="ignore"):
+        lower, upper = (end.astype(parts[0].dtype) for end in limit)
+    if any(np.any((part < lower) | (part > upper)) for part in parts):
+        raise ValueError(
+            f"{name} starts at {start}, outside its bounds of {limit.lower} to {limit.upper}. "
+            "Move the start, or widen the bounds."
+        )

@@ -1,0 +1,82 @@
+"""A user's loss, traced, so that everything it closes over is a leaf."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from ..._engine.step.objective import with_aux
+from ..._math import Named, Scalar, abs2, dtype_of, is_real, show, total, widened
+from ..._math.derivatives import Term
+from ..._math.program import Program
+
+
+class LossOfModel(NamedTuple):
+    """The user's functions take a model and further arguments."""
+
+    loss_fn: Any
+    args: Sequence[Any]
+    has_aux: bool
+    as_model: Callable[[Named], PyTree]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TracedLoss:
+    """A function of the trainable parameters by name.
+
+    Attributes:
+        scalar: The loss, unless it is given by `terms`.
+        terms: The residuals. The function of each is a `Program`.
+    """
+
+    scalar: Program | None
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def of_value(cls, loss: LossOfModel, start: Named) -> Self:
+        def value(params: Named) -> Scalar:
+            value, _ = with_aux(loss.loss_fn(loss.as_model(params), *loss.args), loss.has_aux)
+            if not is_real(value) or jnp.shape(value):
+                raise TypeError(
+                    f"The loss must be a real scalar, not {show(value)}. For residuals, pass "
+                    "eqopt.LeastSquares(residual_fn)."
+                )
+            return value
+
+        return cls(Program.trace(value, start), ())
+
+    @classmethod
+    def of_residuals(cls, loss: LossOfModel, start: Named) -> Self:
+        def whole(model: PyTree, _: None) -> PyTree:
+            return loss.loss_fn.residuals(model, *loss.args)
+
+        def traced(term: Term) -> Term:
+            def function(params: Named, point: Any) -> list:
+                return jax.tree.leaves(term.function(loss.as_model(params), point))
+
+            point = jax.tree.map(_outline_of_a_row, term.points)
+            return Term(Program.trace(function, start, point), term.points)
+
+        terms = loss.loss_fn.terms(*loss.args) if hasattr(loss.loss_fn, "terms") else []
+        return cls(None, tuple(map(traced, terms or [Term(whole)])))
+
+    def __call__(self, params: Named) -> Scalar:
+        if self.scalar is not None:
+            return self.scalar(params)
+        return total(jnp.sum(abs2(widened(x))) for x in jax.tree.leaves(self.residuals(params)))
+
+    def residuals(self, params: Named) -> PyTree:
+        residuals = []
+        for function, points in self.terms:
+            if points is not None:
+                function = jax.vmap(function, in_axes=(None, 0))
+            residuals.append(function(params, points))
+        return residuals
+
+
+def _outline_of_a_row(rows: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jnp.shape(rows)[1:], dtype_of(rows))
