@@ -1,5 +1,7 @@
 """`minimize` compiles each computation once, is never stale, and asks for exact products."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -121,6 +123,7 @@ def test_bounds_aux_and_progress(capsys):
         assert result.params["x"][0] == np.nextafter(np.float32(0.1), np.float32(0))
         assert_close(result.aux["twice"], np.array([0.2, 4]), 1e-4)
         assert result.aux["name"] == "kept"
+        assert re.fullmatch(r"Result.*status=.TOL, loss=0.8.*'x': .0.1 *, [12].*", repr(result))
         assert f"{result.steps}/1000" in capsys.readouterr().err
 
 

@@ -128,7 +128,7 @@ def hessian_at(gradient: VectorFunction, x: Vector) -> VectorFunction:
     sizes = jnp.where(x == 0, 1, abs(x))
 
     def by_differences(v: Vector) -> Vector:
-        step = divide(jnp.finfo(x.dtype).eps ** 0.5, jnp.max(abs(v) / sizes))
+        step = divide(float(jnp.finfo(x.dtype).eps) ** 0.5, jnp.max(abs(v) / sizes))
         return divide(gradient(x + step * v) - here, step)
 
     return by_differences

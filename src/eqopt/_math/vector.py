@@ -58,7 +58,7 @@ def matrix_of(linear: Callable[[Vector], Vector], like: Vector) -> Matrix:
 
     index = jnp.arange(like.size)
     if like.size <= _COLUMNS_AT_ONCE:
-        return jax.vmap(linear)(np.eye(like.size, dtype=like.dtype)).T
+        return jax.vmap(linear)(jnp.asarray(np.eye(like.size), like.dtype)).T
     # Whole batches, since `lax.map` would compile a remainder anew.
     batches = -(-like.size // _COLUMNS_AT_ONCE)
     padded = jnp.arange(batches * -(-like.size // batches)).reshape(batches, -1)

@@ -141,7 +141,7 @@ class ProximalGradient(AbstractLineSearch, AbstractTreeRule[ProximalGradientStat
 
         first_step = self._first_step(ahead, ctx)
         search = self._search(ahead, first_step, ctx)
-        found = search.found & _is_finite(here)
+        found = jnp.logical_and(search.found, _is_finite(here))
         moved = select(found, self._stepped(ahead, search.step, ctx), params)
 
         move = difference(moved, params)

@@ -88,8 +88,9 @@ class Objective:
             return function(layout.write(model, params), point)
 
         terms = []
-        if residual_fn is not None and hasattr(call.loss_fn, "terms"):
-            for function, points in call.loss_fn.terms(*call.args, **call.kwargs):
+        list_terms = getattr(call.loss_fn, "terms", None)
+        if residual_fn is not None and list_terms is not None:
+            for function, points in list_terms(*call.args, **call.kwargs):
                 terms.append(Term(functools.partial(of_point, function), points))
         advice = getattr(call.loss_fn, "solver_advice", None)
         return cls(

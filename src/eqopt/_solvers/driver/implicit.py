@@ -130,7 +130,7 @@ class _Equations:
     def _visible_steps(self, gradient_at: VectorFunction, problem: Problem) -> Vector:
         """Steps down the gradient that show what is held in place, and go no further."""
         x = self._x
-        eps = jnp.finfo(x.dtype).eps
+        eps = float(jnp.finfo(x.dtype).eps)
         gradient, bent = jax.jvp(gradient_at, (x,), (probe(0, x),))
         if problem.is_separable:
             moves = 4 * rounding(x, self._minimum.value, gradient)

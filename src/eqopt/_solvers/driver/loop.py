@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool
 
 from ..._engine.step.context import StepContext
 from ..._math import Count, Flag, Named, Scalar, all_finite, differ, select, widened
@@ -61,10 +62,10 @@ class Loop:
         self._takes_units = problem.finds_step_length and not self._solver_judges
 
     def run(self, observer: Observer | None = None) -> Run:
-        def can_go_on(run: Run) -> Flag:
+        def can_go_on(run: Run) -> Bool[Array, ""]:
             return (run.status == RUNNING) & (run.steps < self._max_steps)
 
-        def is_busy(run: Run) -> Flag:
+        def is_busy(run: Run) -> Bool[Array, ""]:
             if self._solver_judges:
                 return can_go_on(run)
             return can_go_on(run) & ~self._wants_review(run)
@@ -124,7 +125,7 @@ class Loop:
 
     def _by_gradient(
         self, problem: Problem, progress: Progress, point: Point
-    ) -> tuple[Progress, Flag]:
+    ) -> tuple[Progress, Bool[Array, ""]]:
         """The progress, and whether the gradient is within a `gtol` that was given."""
         slope = largest(problem.unbalanced(point))
         progress = progress._replace(flattest=jnp.minimum(progress.flattest, slope))
@@ -175,11 +176,11 @@ class Loop:
         assert evaluation.is_minimum is not None
         return marked(evaluation.is_minimum & (verdict != RUNNING), verdict, status)
 
-    def _is_idle(self, progress: Progress) -> Flag:
+    def _is_idle(self, progress: Progress) -> Bool[Array, ""]:
         # Momentum passes through standstills, and a line search has its poor steps.
         return progress.idle >= (3 if self._problem.finds_step_length else 30)
 
-    def _wants_review(self, run: Run) -> Flag:
+    def _wants_review(self, run: Run) -> Bool[Array, ""]:
         progress = run.progress
         return self._is_idle(progress) | progress.is_flat | (run.steps >= progress.next_units)
 
@@ -245,5 +246,5 @@ def _measured(problem: Problem, known: Evaluation | None, old: Point, params: Na
     return Point(params, *problem.value_and_grad(params))
 
 
-def _is_finite(point: Point) -> Flag:
+def _is_finite(point: Point) -> Bool[Array, ""]:
     return all_finite(jax.tree.leaves(point))

@@ -7,12 +7,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..._base import AbstractOptimizer
 from ..._engine.checks import read_model
-from ..._math import Count, Flag, Named, Scalar, Tree, cast, is_traced, show
+from ..._math import Count, Flag, Named, Scalar, Tree, cast, is_inexact, is_traced, show
 from ..._math.derivatives import highest_precision
 from ..._math.program import Program
 from ..._math.vector import as_tree, as_vector
@@ -25,10 +26,12 @@ from .inputs import BoundsLike, Limit, as_box, check_is_floating, read_bounds
 from .loop import Loop, Run
 from .loss import LossOfModel, TracedLoss
 from .problem import Problem, changing, instances_in, with_traced_constraints
-from .stopping import Tolerances, has_converged
+from .stopping import Status, Tolerances, has_converged
 from .watching import Callback, end_progress, show_progress
 
 Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer)
+
+_MOST_SHOWN = 12  # numbers, in the repr of a result
 
 
 class Result(eqx.Module, Generic[Tree, Optimizer]):
@@ -54,6 +57,39 @@ class Result(eqx.Module, Generic[Tree, Optimizer]):
     def converged(self) -> Bool[Array, ""]:
         """Whether `status` is `GTOL`, `FTOL` or `XTOL`."""
         return has_converged(self.status)
+
+    def __repr__(self) -> str:
+        if is_traced(self.status) or jnp.ndim(self.status):
+            return f"Result(status={show(self.status)}, loss={show(self.loss)})"
+        items = [
+            f"converged={bool(self.converged)}",
+            f"status={Status(int(self.status)).name}",
+            f"loss={show(self.loss)}",
+            f"steps={int(self.steps)}",
+            f"params={_shown(self.params)}",
+        ]
+        return f"Result({', '.join(items)})"
+
+
+def _shown(params: PyTree) -> str:
+    arrays = [x for x in jax.tree.leaves(params) if is_inexact(x)]
+    size = sum(map(jnp.size, arrays))
+    if size > _MOST_SHOWN or is_traced(arrays):
+        return f"<{size:,} numbers>"
+
+    def as_text(x: Any) -> Any:
+        return _Text(np.array2string(np.asarray(x), precision=6, separator=", "))
+
+    texts = jax.tree.map(lambda x: as_text(x) if is_inexact(x) else x, params)
+    return " ".join(repr(texts).split())
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Text:
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def minimize(

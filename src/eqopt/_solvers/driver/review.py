@@ -158,8 +158,10 @@ def _newton_step(
         slope = free(hessian(nearest - x) + (x - nearest) / steps)
         rest = (x - nearest) @ ((x - nearest) / steps)
 
-        def product(v: Vector) -> Vector:
+        def restricted(v: Vector) -> Vector:
             return free(hessian(free(v)) + (v - free(v)) / steps)
+
+        product = restricted
 
     def in_units(v: Vector) -> Vector:
         return units * product(units * v)

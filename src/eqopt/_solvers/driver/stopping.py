@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from ..._math import Count, Flag, Named, Scalar, difference, widened
 from ..._math.vector import as_vector
@@ -52,7 +52,7 @@ class Change(NamedTuple):
     verdict: Count  # the status by working precision, should this be a minimum
 
 
-def has_converged(status: Count) -> Flag:
+def has_converged(status: Count) -> Bool[Array, ""]:
     return status < int(Status.MAX_STEPS)
 
 

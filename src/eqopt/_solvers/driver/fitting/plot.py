@@ -14,7 +14,7 @@ _CURVE_POINTS = 1000
 class _Series(NamedTuple):
     positions: np.ndarray
     values: np.ndarray
-    errors: np.ndarray | None
+    errors: np.ndarray
 
 
 def figure(data: Data, curve: Callable[[Any], Any], band: Callable[[Any], Any]) -> Any:

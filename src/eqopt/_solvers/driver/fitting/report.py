@@ -18,8 +18,7 @@ _REASONS = {
     Status.FTOL: "Converged: chi-square stopped changing (FTOL).",
     Status.XTOL: "Converged: the parameters stopped changing (XTOL).",
     Status.MAX_STEPS: "NOT CONVERGED: it ran out of steps (MAX_STEPS). Try a closer start.",
-    Status.STALLED: "NOT CONVERGED: no step helps, yet this is no minimum (STALLED). Try another "
-    "start, or float64.",
+    Status.STALLED: "NOT CONVERGED: it is stuck short of a minimum (STALLED). Try another start.",
     Status.NONFINITE: "NOT CONVERGED: the model or its derivative became inf or NaN (NONFINITE).",
 }
 

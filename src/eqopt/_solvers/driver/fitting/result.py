@@ -144,5 +144,5 @@ class Fit(eqx.Module, Generic[Tree]):
 
 def _entries(named: Named) -> list[float]:
     (x,) = map(np.asarray, named.values())
-    parts = (x.real, x.imag) if np.iscomplexobj(x) else (x,)
+    parts = (np.real(x), np.imag(x)) if np.iscomplexobj(x) else (x,)
     return [float(entry) for part in parts for entry in part.ravel()]
