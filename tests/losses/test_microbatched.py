@@ -43,7 +43,7 @@ def with_metrics(w, x, y):
     each = errors(w, x, y)
     aux = {"each": each, "mean": jnp.mean(x), "columns": (x @ w).T, "labels": jnp.argmax(y, 1)}
     aux |= {"flat": y.ravel(), "per_feature": jnp.mean(x, 0), "constant": jnp.arange(4)}
-    return jnp.mean(each), aux
+    return jnp.mean(each), aux | {"length": len(x)}
 
 
 def assert_alike(transform, loss_fn, size, *args, tolerance=2e-6, **options):
@@ -89,7 +89,7 @@ def test_value_and_gradients_are_those_of_the_whole_batch(size):
     assert_alike(value_and_grads, mean_error, size, W, X, Y)
 
 
-@pytest.mark.parametrize("size", [3, 5])  # 3 is also the number of features
+@pytest.mark.parametrize("size", [3, 5, 100])  # 3 is also the number of features
 def test_aux_is_that_of_the_whole_batch(size):
     assert_alike(with_aux, with_metrics, size, W, X, Y, has_aux=True)
 

@@ -82,6 +82,11 @@ class Arguments:
             runs.append(run(full, 1, left_over))
         return runs
 
+    def outline(self, function: Callable[..., Any]) -> Any:
+        """What a function would return for the whole batch, with shapes in place of arrays."""
+        arrays = [self._leaves[i] for i in (*self._batch_axes, *self._keys)]
+        return eqx.filter_eval_shape(functools.partial(self.call, function), arrays, self.states)
+
     def call(self, function: Callable[..., Any], piece: list[Array], states: list) -> Any:
         """Call a function with one micro-batch's arrays and states, and the shared arguments."""
         leaves = list(self._leaves)

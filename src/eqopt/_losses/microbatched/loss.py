@@ -71,7 +71,7 @@ def microbatched(
         value = outputs.value.astype(traces[0].loss_dtype)
         if not has_aux:
             return value
-        whole = functools.partial(on_model, *args, **kwargs)
+        whole = functools.partial(arguments.outline, on_model)
         return value, joined_aux(traces, shares, outputs, whole)
 
     return loss

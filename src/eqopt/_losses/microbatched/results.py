@@ -1,42 +1,42 @@
 """Put the `aux` of the micro-batches together, as the whole batch would have returned it."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..._devices.slices import joined_slices
-from ..._math import is_array, is_inexact_array, is_whole, times, widened
+from ..._math import is_inexact_array, is_whole, times, widened
 from ..._math.jaxprs import outputs_depending_on
 from .accumulation import Outputs
-from .arguments import is_state
 from .tracing import Trace
 
 
 def joined_aux(
     traces: list[Trace], shares: list[Array], outputs: Outputs, whole: Callable[[], Any]
 ) -> PyTree:
-    """`whole` is the loss of the whole batch. It is never run, but may be asked for its shapes."""
+    """`whole` gives the outline of the loss and `aux` of the whole batch."""
     layout, jaxpr = traces[0].aux, traces[0].jaxpr
-    leaves = list(layout.leaves)
+    leaves, shapes = list(layout.leaves), [x.shape for x in traces[0].outline.aux]
+    # Only another size of batch can tell a row for each example from any other axis, or the
+    # length of the batch from any other number.
+    if any(shapes) or any(isinstance(x, numbers.Number) for x in leaves):
+        _, aux = whole()
+        leaves = layout.structure.flatten_up_to(aux)
+        shapes = [leaves[position].shape for position in layout.arrays]
     for position, number in layout.states.items():
         leaves[position] = outputs.extras.states[number]
 
-    shapes = [x.shape for x in traces[0].outline.aux]
-    if any(shapes):
-        # Only another size of batch can tell a row for each example from any other axis.
-        _, aux = eqx.filter_eval_shape(whole)
-        shapes = [x.shape for x in jax.tree.leaves(aux, is_leaf=is_state) if is_array(x)]
+    is_one_piece = sum(map(len, shares)) == 1
     _, *depends_on_batch = outputs_depending_on(jaxpr, jaxpr.invars)
 
     for i, (position, name) in enumerate(layout.arrays.items()):
         stacks = [run[i] for run in outputs.extras.aux]
         if any(stack.shape[1:] != shapes[i] for stack in stacks):
             leaves[position] = _rows(name, stacks, shapes[i])
-        elif depends_on_batch[i]:
+        elif depends_on_batch[i] and not (is_one_piece and shapes[i]):
             leaves[position] = _mean(name, stacks, shares)
         else:
             leaves[position] = stacks[0][0]
