@@ -219,7 +219,7 @@ class _Parameters:
     def __init__(self, tree: PyTree):
         self.flat = Flat(tree)
         self.layout, _ = survey(self.flat, Declarations())
-        self.specs, self.named = self.layout.trainable, self.layout.read(self.flat)
+        self.specs, self.named = self.layout.parameters, self.layout.read(self.flat)
 
     def matching(self, function: str, other: PyTree, dtypes_fit: DtypeRule) -> Named:
         """The parameters of `other`, which must have the same places and shapes."""

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import eqopt
+
 B, T, D, F, V, H, K, E, L, M = 2, 5, 8, 12, 11, 2, 4, 3, 6, 7
 IDS = np.arange(B * T).reshape(B, T)
 X = np.ones((B, T, D), np.float32)
@@ -164,7 +166,11 @@ def with_aux(p):
     hidden = block(p, embedded(p))
     logits = hidden @ p["head"]
     accuracy = jnp.mean(logits.argmax(-1) == IDS)
-    return cross_entropy(logits), {"hidden": hidden, "accuracy": accuracy, "name": "run", "p": p}
+    return (
+        cross_entropy(logits),
+        hidden,
+        {"hidden": hidden.argmax(), "accuracy": accuracy, "name": "run", "p": p},
+    )
 
 
 def in_chunks(p):
@@ -172,6 +178,33 @@ def in_chunks(p):
         return total + cross_entropy(chunk[0] @ p["head"], chunk[1]), None
 
     return lax.scan(add, 0.0, (block(p, embedded(p)), IDS))[0]
+
+
+def in_microbatches(p):
+    def loss(p, ids):
+        return cross_entropy(block(p, p["tokens"][ids] + p["positions"][:T]) @ p["head"], ids)
+
+    return eqopt.microbatched(loss, 1)(p, IDS)
+
+
+def on_a_mesh(p):
+    def loss(p, ids):
+        logits = block(p, p["tokens"][ids] + p["positions"][:T]) @ p["head"]
+        return lax.pmean(cross_entropy(logits, ids), "data")
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), "data")
+    return jax.shard_map(loss, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())(
+        p, IDS
+    )
+
+
+def with_sparse_attention(p):
+    def attention(q, k, v):
+        scores = jnp.einsum("bthk,bshk->bhts", q, k)
+        scores = jnp.where(scores >= lax.top_k(scores, 2)[0][..., -1:], scores, -jnp.inf)
+        return jnp.einsum("bhts,bshk->bthk", jax.nn.softmax(scores), v)
+
+    return gpt(p, lambda p, x: block(p, x, attention=attention))
 
 
 def in_a_branch(p, x):
@@ -195,7 +228,15 @@ for run in scanned, indexed, counted:
     variant(f"gpt_{run.__name__}", lambda p, run=run: gpt(p, run), **stacked(L, BLOCK), **ENDS)
 for run in in_a_branch, until_settled, custom_block:
     variant(f"gpt_{run.__name__}", lambda p, run=run: gpt(p, run), **BLOCK, **ENDS)
-for function in in_bfloat16, with_penalties, with_aux, in_chunks:
+for function in (
+    in_bfloat16,
+    with_penalties,
+    with_aux,
+    in_chunks,
+    in_microbatches,
+    on_a_mesh,
+    with_sparse_attention,
+):
     variant(f"gpt_{function.__name__}", function, **BLOCK, **ENDS)
 variant("gpt_ensemble", jax.vmap(gpt), **stacked(M, BLOCK | ENDS))
 variant("gpt_mapped_ensemble", lambda p: lax.map(gpt, p), **stacked(M, BLOCK | ENDS))
@@ -500,6 +541,9 @@ def u_net(p):
     return lax.conv(x.transpose(0, 3, 1, 2), p["head"], (1, 1), "SAME")
 
 
+for name in "relative_attention", "experts_with_soft_gates", "experts_gathered":
+    function, arrays = ARCHITECTURES[name]
+    variant(f"{name}_ensemble", jax.vmap(function), **stacked(M, arrays))
 variant("u_net_ensemble", jax.vmap(u_net), **stacked(M, U_NET))
 
 # Weights that are computed.
@@ -585,6 +629,23 @@ def quantised_autoencoder(p):
     )
     code = p["codes"][jnp.argmax(-distances, -1)]
     return (z + lax.stop_gradient(code - z)) @ p["decoder"], jnp.mean((code - z) ** 2)
+
+
+@architecture(tokens=table(V, D), w=head(F, D, axes="out in"))
+def one_fixed_token(p):
+    return p["w"] @ p["tokens"][3]
+
+
+@architecture(
+    A_log=other(L, D, K, axes="stack out out"),
+    gain=gain(L, D, axes="stack out"),
+    w=matrix(L, D, D, axes="stack in out"),
+)
+def stacks_in_a_counted_loop(p):
+    def layer(i, x):
+        return jnp.sum(x[..., None] * jnp.exp(p["A_log"][i]), -1) * p["gain"][i] @ p["w"][i]
+
+    return lax.fori_loop(0, L, layer, X)
 
 
 @architecture(prompt=table(3, D))

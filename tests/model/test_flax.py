@@ -188,6 +188,10 @@ def test_non_trainable_is_frozen_and_other_wrappers_are_traced():
 
     found = roles_and_axes(model, trace=forward)
     assert (found["0.weight.tree"], found["1.weight.weight"]) == ("MATRIX out in", "HEAD out in")
+    arrays = eqx.filter(model, eqx.is_array)
+    assert_close(
+        eqopt.tree.add_scalar_mul(arrays, -1, arrays), jax.tree.map(jnp.zeros_like, arrays), 0
+    )
     for trainable in None, "*":
         opt = eqopt.AdamW(0.1, no_decay=Role.BIAS).init(model, trainable=trainable)
         assert set(opt.state["mu"]) == {"1.bias", "1.weight.weight", "1.weight.scale.args.0"}

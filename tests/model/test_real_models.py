@@ -161,7 +161,6 @@ def test_a_mask_of_another_shape(mask):
         gradient_like(mlp()),
         lambda m: m.haed,
         lambda m: m.layers[7],
-        lambda m: jax.tree.map(lambda x: x.dtype == "f", m),
         lambda m: jax.tree.map(jnp.zeros_like, m),
         lambda m: 1 / 0,
         lambda name: name.endswith("bias"),

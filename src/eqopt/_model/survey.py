@@ -101,15 +101,19 @@ def _as_its_layer_says(
 
 def _as_traced(parameter: Parameter, reading: Reading, owner: Owner) -> Parameter:
     """A layer's type overrides the trace, which adds only the head, stack axes and splits."""
-    parameter = parameter._replace(may_decay=reading.has_gradient)
-    if parameter.source is None or (owner.is_by_name and _belies(reading, parameter)):
-        parameter = parameter._replace(role=reading.role, axes=reading.axes, source=Source.TRACE)
+    role, source = parameter.role, parameter.source
+    if source is None or (owner.is_by_name and _belies(reading, parameter)):
+        role, axes, source = reading.role, reading.axes, Source.TRACE
+    else:
+        axes = _refined(parameter.axes, reading.axes)
 
     is_head = reading.role is Role.HEAD or reading.is_tied
-    if parameter.role is Role.MATRIX and is_head:
-        parameter = parameter._replace(role=Role.HEAD, source=Source.TRACE)
-    is_tied = parameter.role is Role.EMBEDDING and is_head
-    return parameter._replace(axes=_refined(parameter.axes, reading.axes), is_tied=is_tied)
+    if role is Role.MATRIX and is_head:
+        role, source = Role.HEAD, Source.TRACE
+    is_tied = role is Role.EMBEDDING and is_head
+    return parameter._replace(
+        role=role, axes=axes, source=source, is_tied=is_tied, may_decay=reading.has_gradient
+    )
 
 
 def _belies(reading: Reading, parameter: Parameter) -> bool:
@@ -125,7 +129,8 @@ def _belies(reading: Reading, parameter: Parameter) -> bool:
 
 def _refined(axes: Axes, traced: Axes) -> Axes:
     """A layer's axes, with the stack axes and splits that the trace has found among them."""
-    stack = tuple(x for x in axes.outputs[:-1] if x in traced.stack and axes.shape[x] > 1)
+    long_outputs = [axis for axis in axes.outputs if axes.shape[axis] > 1]
+    stack = tuple(axis for axis in long_outputs[:-1] if axis in traced.stack)
     outputs = tuple(axis for axis in axes.outputs if axis not in stack)
     axes = dataclasses.replace(axes, outputs=outputs, stack=tuple(sorted(axes.stack + stack)))
     is_split_alike = all(axis in outputs for axis, parts in enumerate(traced.splits) if parts > 1)

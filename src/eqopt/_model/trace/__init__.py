@@ -31,7 +31,7 @@ def read_trace(function: object, model: Flat, layout: Layout) -> dict[str, Readi
             f"not {show(function)}."
         )
     # Other leaves stay as they are, so the function may branch on them, unless they are abstract.
-    parameters = layout.parameters
+    parameters = layout.pick(layout.read(model))
     abstract = {site.path: x for site, x in model if isinstance(x, jax.ShapeDtypeStruct)}
 
     def results(arrays: list[jax.Array], others: dict[str, jax.Array]) -> list[jax.Array]:
@@ -40,8 +40,7 @@ def read_trace(function: object, model: Flat, layout: Layout) -> dict[str, Readi
         return [x for x in jax.tree.leaves(returned) if isinstance(x, jax.Array)]
 
     try:
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in parameters.values()]
-        jaxpr = jax.make_jaxpr(results)(shapes, abstract)
+        jaxpr = jax.make_jaxpr(results)(list(parameters.values()), abstract)
     except Exception as error:
         error.add_note("init was tracing the function that it was given as trace=.")
         raise

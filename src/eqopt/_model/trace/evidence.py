@@ -55,6 +55,7 @@ class Evidence:
         heads: The last products before the function's results. See `History`.
         routers: The last products before a `top_k` or an `argmax`.
         gates: Those, and the last products before a softmax.
+        paired: The last products before a product of two activations, as queries and keys are.
         choices: The indices that those return, among the `sources` of a `History`.
     """
 
@@ -63,7 +64,7 @@ class Evidence:
         self.dims = {name: [Dim() for _ in shape] for name, shape in shapes.items()}
         self.uses: dict[str, list[Use]] = collections.defaultdict(list)
         self.cuts: dict[tuple[str, int], set[tuple[Fraction, Fraction]]] = {}
-        self.heads = self.routers = self.gates = self.choices = 0
+        self.heads = self.routers = self.gates = self.paired = self.choices = 0
         self._last_bits = {"products": 1, "sources": 1}
 
     def new_bit(self, among: str) -> int:

@@ -37,7 +37,7 @@ class Node:
 class Step(NamedTuple):
     """One primitive of JAX, or one of those that stand for control flow.
 
-    Those are `loop_carry`, `loop_slice` and `loop_result`. A branch becomes a `select_n`.
+    Those are `loop_carry`, `loop_slice`, `loop_result` and `resize`. A branch becomes a `select_n`.
     """
 
     name: str
@@ -96,6 +96,16 @@ class Graph:
             outputs += self._add("select_n", {}, [index, *cases], [var])
         return outputs
 
+    def _shard_map(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        """A shard has the axes of the whole array, with other lengths."""
+        body = equation.params["jaxpr"]
+        shards = self._resized(inputs, _open(body).invars)
+        return self._resized(self._inline(body, shards), equation.outvars)
+
+    def _resized(self, nodes: list[Node], outvars: Sequence[Any]) -> list[Node]:
+        pairs = zip(nodes, outvars, strict=True)
+        return [self._add("resize", {}, [node], [var])[0] for node, var in pairs]
+
     def _while(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
         body = equation.params["body_jaxpr"]
         for_the_condition = len(inputs) - len(_open(body).invars)
@@ -133,6 +143,7 @@ class Graph:
 _CONTROL_FLOW: dict[str, Callable[[Graph, JaxprEqn, list[Node]], list[Node]]] = {
     "cond": Graph._cond,
     "scan": Graph._scan,
+    "shard_map": Graph._shard_map,
     "while": Graph._while,
 }
 

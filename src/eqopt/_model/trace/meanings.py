@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..axes import Role
 from .evidence import Evidence, Use
 from .spans import Dim, Fact, labels
-from .values import How
+from .values import How, Pick
 
 
 class Meaning(NamedTuple):
@@ -24,6 +24,8 @@ class _Array:
         long: Its axes of more than one entry. No computation tells much of the others.
         gone: Those of them that were scanned over or indexed before the use.
     """
+
+    __slots__ = ("_sides", "dims", "gone", "long", "name", "shape")
 
     def __init__(self, use: Use, evidence: Evidence):
         self.name = use.view.name
@@ -58,11 +60,14 @@ class Meanings:
         self._picks: dict[int, int] = {}  # by the size of a stack: what chooses its matrices
         self._batch_sizes: set[int] = set()
 
-        sided = [use for own in uses.values() for use in own if use.sides]
-        arrays = [_Array(use, evidence) for use in sided]
-        for learn in self._learn_features, self._learn_experts, self._learn_members:
-            for use, array in zip(sided, arrays, strict=True):
-                learn(use, array)
+        self._arrays = {use: _Array(use, evidence) for own in uses.values() for use in own}
+        sided = [(use, array) for use, array in self._arrays.items() if use.sides]
+        for use, array in sided:
+            self._learn_features(use, array)
+        could_be_stacks = [(use, array) for use, array in sided if len(array.shape) > 2]
+        for use, array in could_be_stacks:
+            self._learn_experts(use, array)
+            self._learn_members(use, array)
         self._features = self._inputs | self._outputs
 
     def _learn_features(self, use: Use, array: _Array) -> None:
@@ -109,7 +114,7 @@ class Meanings:
 
     def of(self, use: Use) -> Meaning | None:
         """`None` if the use cannot be explained."""
-        array = _Array(use, self._evidence)
+        array = self._arrays[use]
         is_ambiguous = any(len(use.sides.get(axis, ())) > 1 for axis in array.long)
         if use.how is How.UNKNOWN or (is_ambiguous and use.how is not How.OTHERWISE):
             return None
@@ -117,8 +122,15 @@ class Meanings:
             return self._matrix(use, array)
         if use.how is How.LOOKED_UP:
             return self._table(use, array)
-        if use.how is How.OTHERWISE:
+        if use.how is How.INPUT:
+            rows = [axis for axis in array.gone if self._rows_taken(array, axis) == 1]
+            if rows:  # one fixed row of a table
+                words = dict.fromkeys(self._stack(array), "stack") | dict.fromkeys(rows, "in")
+                return array.meaning(Role.EMBEDDING, words, "out")
+        if use.how in (How.INPUT, How.OTHERWISE):
             return self._vector(Role.OTHER, array)
+        if not all(map(self._is_from_a_stack, use.view.picks)):
+            return None  # it was looked up like a matrix, but is not used as one
         if any(origin.is_inner for origin in labels(use.view.spans)):
             return None  # a product of two parameters, of which either could be the matrix
         return self._beside_data(use, array)
@@ -133,6 +145,8 @@ class Meanings:
             stack = [axis for axis in axes if array.dims[axis] in self._experts and not is_router]
             if side == "out":
                 stack += [x for x in axes if x not in stack and self._is_stack(array, x)]
+            if len(stack) == len(axes):  # as for the gates of each member of an ensemble
+                stack = [axis for axis in stack if array.dims[axis] not in self._experts]
             if len(stack) < len(axes):
                 words |= dict.fromkeys(stack, "stack")
             elif len(axes) > 1:
@@ -182,18 +196,14 @@ class Meanings:
             return None
         rows = [axis for axis, word in words.items() if word == "in"]
         pick = use.view.picks[-1]
-        is_from_a_stack = pick.sources & self._picks.get(pick.size, 0)
+        is_from_a_stack = self._is_from_a_stack(pick)
         if is_from_a_stack or not rows or "out" not in words.values():
             # These are the vectors of the chosen expert or layer, or a vector's own entries.
             role = Role.BIAS if use.then is How.ADDED else Role.OTHER
-            if use.then is How.MULTIPLIED and use.data is not None and use.data.is_normalised:
-                role = Role.NORM
-            if not is_from_a_stack:
-                return self._vector(role, array)
-            outputs = [axis for axis in array.long if words[axis] == "out"]
-            if role is Role.OTHER or len(outputs) > 1:
-                return None
-            return self._vector(role, array, also_stack=rows)
+            if use.then is How.MULTIPLIED and use.data is not None:
+                is_vector = sum(words[axis] == "out" for axis in array.long) < 2
+                role = Role.NORM if is_vector or use.data.is_normalised else Role.OTHER
+            return self._vector(role, array, also_stack=rows if is_from_a_stack else ())
 
         is_routed = pick.sources & self._evidence.choices
         if is_routed and list(words.values()).count("out") > 1:
@@ -202,11 +212,15 @@ class Meanings:
         role = Role.MATRIX if inner.issuperset(rows) else Role.EMBEDDING
         return array.meaning(role, words, "in")
 
+    def _is_from_a_stack(self, pick: Pick) -> bool:
+        """Whether the same index also chooses among as many matrices."""
+        return bool(pick.sources & self._picks.get(pick.size, 0))
+
     def _beside_data(self, use: Use, array: _Array) -> Meaning | None:
         """A parameter that is added to the data, multiplied into it or joined with it."""
         assert use.data is not None
         how = use.view.joined_by or use.how
-        rows_taken = {x: len(self._evidence.cuts.get((array.name, x), ())) for x in array.gone}
+        rows_taken = {x: self._rows_taken(array, x) for x in array.gone}
         stack = self._stack(array)
         own = [axis for axis in array.long if axis not in stack]
         last_outputs = {dim.root for dim in use.data.features}
@@ -236,6 +250,10 @@ class Meanings:
             return None
         words = dict.fromkeys(stack, "stack") | dict.fromkeys(features, "out")
         return array.meaning(Role.EMBEDDING, words, "in")
+
+    def _rows_taken(self, array: _Array, axis: int) -> int:
+        """How many entries along an axis were taken by fixed indices."""
+        return len(self._evidence.cuts.get((array.name, axis), ()))
 
     def _stack(self, array: _Array) -> list[int]:
         """The stack axes of an array that no product or lookup explains."""

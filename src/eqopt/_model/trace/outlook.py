@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from .graph import Graph, Node
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+_ACTIVATION_FUNCTIONS = {"erf", "erfc", "exp", "logistic", "max", "tanh"}
 _MAY_GIVE_DATA = {"gather", "dynamic_slice", "loop_carry"}
 
 
@@ -17,6 +18,7 @@ class Outlook:
     Attributes:
         is_read: The function's results depend on it.
         has_gradient: They do so by a way without a `stop_gradient`.
+        precedes_product: Some matrix product depends on it.
         meets_weight: Its next matrix product is with what is certainly a weight.
     """
 
@@ -31,11 +33,12 @@ class Outlook:
                 lhs, rhs = step.inputs[:2]
                 (beside_weight if rhs in weights else beside_other).append(lhs)
                 (beside_weight if lhs in weights else beside_other).append(rhs)
+        self.precedes_product = _ancestors(beside_weight + beside_other)
         self.meets_weight = _ancestors(beside_weight, stop_at=_PRODUCTS)
-        self._meets_other = _ancestors(beside_other, stop_at=_PRODUCTS)
+        self._meets_other = _ancestors(beside_other, stop_at=_PRODUCTS | _ACTIVATION_FUNCTIONS)
 
     def acts_as_matrix(self, node: Node) -> bool:
-        """Whether it goes into a matrix product, and never with a weight on the other side."""
+        """Whether it goes straight into a matrix product, and never opposite a weight."""
         return node in self._meets_other and node not in self.meets_weight
 
 

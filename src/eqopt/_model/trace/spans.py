@@ -6,6 +6,7 @@ Each span has a label: a `Dim` for an array's own axes, or an `Origin` within a 
 
 import collections
 import enum
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -84,7 +85,12 @@ Spans: TypeAlias = tuple[Axis, ...]
 
 
 def blank(shape: Iterable[int]) -> Spans:
-    return tuple((Span(None, size),) for size in shape)
+    return tuple(map(_blank_axis, shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _blank_axis(size: int) -> Axis:
+    return (Span(None, size),)
 
 
 def labels(axes: Iterable[Axis]) -> Iterator[Any]:
@@ -154,12 +160,11 @@ def joined(first: Axis, second: Axis) -> Axis:
     """One axis for two that the computation lines up. Their dimensions become the same."""
     if first is second:
         return first
-    is_simple = len(first) == len(second) == 1
-    if not is_simple and [span.size for span in first] != [span.size for span in second]:
+    if len(first) == len(second) == 1:
+        ours, theirs = first[0].label, second[0].label
+        if ours and theirs:
+            ours.join(theirs)
+        return first if ours else second
+    if [span.size for span in first] != [span.size for span in second]:
         return first if any(labels([first])) else second
-    result = []
-    for ours, theirs in zip(first, second, strict=True):
-        if ours.label and theirs.label:
-            ours.label.join(theirs.label)
-        result.append(Span(ours.label or theirs.label, ours.size))
-    return tuple(result)
+    return tuple(joined((a,), (b,))[0] for a, b in zip(first, second, strict=True))

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .spans import Dim, Spans, labels
+from .spans import Dim, Spans
 
 
 class Kind(enum.Enum):
@@ -22,6 +22,7 @@ class How(enum.Enum):
     ADDED = enum.auto()
     MULTIPLIED = enum.auto()
     JOINED = enum.auto()
+    INPUT = enum.auto()  # a vector that stands in for the data, such as a learnt first state
     OTHERWISE = enum.auto()
     UNKNOWN = enum.auto()
 
@@ -57,7 +58,7 @@ class View(NamedTuple):
     @property
     def axes(self) -> set[int]:
         """The parameter's axes that the array still has."""
-        return {axis for origin in labels(self.spans) for axis in origin.axes}
+        return {i for axis in self.spans for origin, _ in axis if origin for i in origin.axes}
 
     def with_fate(self, fate: How) -> "View":
         return self if self.fate is How.UNKNOWN else self._replace(fate=fate)
@@ -90,12 +91,8 @@ class Value(NamedTuple):
     def moved(self, move: Callable[[Spans], Spans]) -> "Value":
         """The same entries, with their axes arranged anew."""
 
-        def all_moved(views: tuple[View, ...]) -> tuple[View, ...]:
-            return tuple(view._replace(spans=move(view.spans)) for view in views)
-
-        if not self.views and not self.outputs_of:
-            return self._replace(spans=move(self.spans))
-        views, outputs_of = all_moved(self.views), all_moved(self.outputs_of)
+        views = tuple([view._replace(spans=move(view.spans)) for view in self.views])
+        outputs_of = tuple([view._replace(spans=move(view.spans)) for view in self.outputs_of])
         return self._replace(spans=move(self.spans), views=views, outputs_of=outputs_of)
 
 

@@ -1,6 +1,7 @@
 """Turn the uses of each parameter into a role and axes, or into nothing if they disagree."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable
 from fractions import Fraction
@@ -65,7 +66,7 @@ def _agreed(
         return [word for word, size in zip(meaning.words, shape, strict=True) if size > 1]
 
     is_tied = False
-    for meaning in meanings:
+    for meaning in set(meanings) - {first}:
         is_table_as_matrix = (first.role, meaning.role) == (Role.EMBEDDING, Role.MATRIX)
         if is_table_as_matrix and words(meaning) == [_OPPOSITE[word] for word in words(first)]:
             is_tied = True
@@ -89,6 +90,7 @@ def _agreed(
 _OPPOSITE = {"in": "out", "out": "in", "stack": "stack"}
 
 
+@functools.lru_cache(maxsize=1024)
 def _axes(meaning: Meaning, shape: tuple[int, ...]) -> Axes:
     def where(word: str) -> tuple[int, ...]:
         return tuple(axis for axis, own in enumerate(meaning.words) if own == word)
@@ -102,7 +104,7 @@ def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
     if not outputs or not axes.inputs or axes.groups > 1:
         return axes
     first = outputs[0]
-    parts = _equal_parts(evidence.cuts.get((name, first), ()))
+    parts = _equal_parts(evidence.cuts[name, first]) if (name, first) in evidence.cuts else 1
     is_single_rows = len(outputs) == 1 and parts == axes.shape[first]
     if parts == 1 or is_single_rows or axes.shape[first] % parts:
         return axes
@@ -113,5 +115,5 @@ def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
 def _equal_parts(cuts: Iterable[tuple[Fraction, Fraction]]) -> int:
     """How many equal parts these ranges cut an axis into, or 1 if they do anything else."""
     cuts = sorted(cuts)
-    edges = (Fraction(index, len(cuts) or 1) for index in range(len(cuts) + 1))
-    return len(cuts) if cuts and cuts == list(itertools.pairwise(edges)) else 1
+    edges = (Fraction(index, len(cuts)) for index in range(len(cuts) + 1))
+    return len(cuts) if cuts == list(itertools.pairwise(edges)) else 1

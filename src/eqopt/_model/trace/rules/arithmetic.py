@@ -21,8 +21,12 @@ def divide(op: Operation) -> list[Value]:
 
 
 def nonlinear(op: Operation) -> list[Value]:
-    result = combine(op, _aligned(op), [How.OTHERWISE] * len(op.inputs))
-    return [result._replace(is_normalised=False)]
+    value, *others = op.inputs
+    if not others and value.kind is not Kind.WEIGHT:
+        return [
+            Value(value.kind, value.spans, outputs_of=value.outputs_of, features=value.features)
+        ]
+    return [combine(op, _aligned(op), [How.OTHERWISE] * len(op.inputs))]
 
 
 def root(op: Operation) -> list[Value]:
@@ -150,9 +154,15 @@ def _after_meeting(
             if how is How.MULTIPLIED and result.is_normalised and len(view.axes) > 1:
                 features = tuple(op.evidence.dims[view.name])
         for lookup in operand.rows_of:
-            if lookup.then is None:
+            if lookup.then is None and not (how is How.MULTIPLIED and _is_gated(op, result)):
                 lookup.then, lookup.data = how, result
     return result._replace(features=features)
+
+
+def _is_gated(op: Operation, result: Value) -> bool:
+    """Whether whole rows are scaled by one number each, as a router's gates do to biases."""
+    is_by_row = any(node.shape[-1:] in ((), (1,)) for node in op.step.inputs)
+    return is_by_row and not result.is_normalised
 
 
 def _is_number(value: Value) -> bool:

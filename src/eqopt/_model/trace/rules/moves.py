@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from ..evidence import Operation
 from ..spans import Dim, Fact, Span, Spans, blank, broadcast, note, reshaped, resized
 from ..values import How, Kind, Value
+from .opaque import unknown
 
 
 def identity(op: Operation) -> list[Value]:
+    if any(a.shape != b.shape for a, b in zip(op.step.inputs, op.step.outputs, strict=False)):
+        return unknown(op)  # under vmap, a collective may be a sum over an axis
     return op.inputs[: len(op.step.outputs)]
 
 
@@ -121,7 +124,7 @@ def _note_cut(op: Operation, axis: int, start: int, stop: int) -> None:
 
 _IDENTITIES = """
     conj copy device_put layout_constraint mesh_cast name optimization_barrier pvary real imag
-    reduce_precision reshard sharding_constraint
+    pcast psum psum_invariant reduce_precision reshard sharding_constraint
 """
 
 RULES = {

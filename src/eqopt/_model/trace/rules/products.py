@@ -22,12 +22,7 @@ class _Side(NamedTuple):
     is_first: bool
     contracted: tuple[int, ...]
     batch: tuple[int, ...]
-    groups: tuple[int, ...] = ()  # in a ragged product
-
-    @property
-    def free(self) -> list[int]:
-        others = (*self.contracted, *self.batch, *self.groups)
-        return [axis for axis in range(len(self.shape)) if axis not in others]
+    free: tuple[int, ...]
 
     @property
     def words(self) -> list[str]:
@@ -58,6 +53,8 @@ def dot_general(op: Operation) -> list[Value]:
     if rhs.value.kind is Kind.WEIGHT:
         return [_with_data(op, rhs, lhs, spans)]
     note(_take(lhs.value.spans, lhs.batch) + _take(rhs.value.spans, rhs.batch), Fact.HEADS)
+    if lhs.value.kind is rhs.value.kind is Kind.ACTIVATION:
+        op.evidence.paired |= op.history.last_products
     return [Value(kind_of_data(op.inputs), spans)]
 
 
@@ -69,16 +66,19 @@ def ragged_dot_general(op: Operation) -> list[Value]:
         return unknown(op)
     pick = Pick(rhs.shape[groups[0]], op.history.sources)
     views = tuple(view._replace(picks=(*view.picks, pick)) for view in rhs.value.views)
-    rhs = rhs._replace(value=rhs.value._replace(views=views), groups=groups)
+    free = tuple(axis for axis in rhs.free if axis not in groups)
+    rhs = rhs._replace(value=rhs.value._replace(views=views), free=free)
     return [_applied(op, rhs, lhs, _lined_up(lhs, rhs))]
 
 
 def _sides(op: Operation, numbers: tuple) -> tuple[_Side, _Side]:
-    contracted, batch = numbers
-    return (
-        _Side(op.inputs[0], op.shape_of(0), True, tuple(contracted[0]), tuple(batch[0])),
-        _Side(op.inputs[1], op.shape_of(1), False, tuple(contracted[1]), tuple(batch[1])),
-    )
+    def side(position: int) -> _Side:
+        contracted, batch = (tuple(pair[position]) for pair in numbers)
+        shape = op.shape_of(position)
+        free = tuple(axis for axis in range(len(shape)) if axis not in contracted + batch)
+        return _Side(op.inputs[position], shape, position == 0, contracted, batch, free)
+
+    return side(0), side(1)
 
 
 def _lined_up(lhs: _Side, rhs: _Side) -> Spans:
@@ -91,7 +91,8 @@ def _lined_up(lhs: _Side, rhs: _Side) -> Spans:
 
 def _with_data(op: Operation, weight: _Side, data: _Side, spans: Spans) -> Value:
     """A one-hot encoding looks up rows, and a router's gates blend matrices."""
-    if len(data.contracted) == 1:
+    may_select = data.value.one_hot_along is not None or len(weight.free) > 1
+    if may_select and len(data.contracted) == 1:
         dims = list(labels(_take(data.value.spans, data.contracted)))
         is_one_hot = data.value.one_hot_along in dims
         is_gates = any(dim.root.facts & {Fact.CHOSEN, Fact.SOFTMAX} for dim in dims)
@@ -128,7 +129,7 @@ def _of_two_weights(op: Operation, lhs: _Side, rhs: _Side, spans: Spans) -> Valu
 def _as_input(side: _Side) -> How | None:
     """A vector is no factor, and nor is an array that was repeated for each example."""
     if not side.free:
-        return How.OTHERWISE
+        return How.INPUT
     for axis in side.free:
         along = [view.spans[axis] for view in side.value.views if view.fate is None]
         if along and side.shape[axis] > 1 and not any(labels(along)):
@@ -197,7 +198,7 @@ def _use_as_kernel(op: Operation, view: View, bit: int) -> None:
 
 
 def _take(spans: Spans | dict[int, Axis], axes: Iterable[int]) -> Spans:
-    return tuple(spans[axis] for axis in axes)
+    return tuple([spans[axis] for axis in axes])
 
 
 RULES = {

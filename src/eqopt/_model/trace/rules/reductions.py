@@ -57,7 +57,9 @@ def argmax(op: Operation) -> list[Value]:
 def _note_choice(op: Operation, axis: int) -> None:
     evidence, choice = op.evidence, op.evidence.new_bit("sources")
     note([op.inputs[0].spans[axis]], Fact.CHOSEN)
-    evidence.routers |= op.history.last_products
+    # A choice that is only reported routes nothing, and nor does one among attention's scores.
+    if not op.outlook.precedes_product.isdisjoint(op.step.outputs):
+        evidence.routers |= op.history.last_products & ~evidence.paired
     evidence.gates |= op.history.last_products
     evidence.choices |= choice
     op.history = History(op.history.products, op.history.hidden, choice)
