@@ -57,7 +57,7 @@ def import_optax_state(
         opt: An optimizer fresh from `init`, for the same model.
         opt_state: The state, as optax's `init` and `update` give it.
         count: The number of updates so far, for schedules. It is required if `opt` has a schedule
-            and the state has no count, as that of `optax.sgd` at a constant rate has none.
+            and the state has no count, as that of `optax.sgd` at a constant learning rate has none.
 
     Raises:
         TypeError: Some of the state has no place in `opt`, or a slot of its rule gets nothing.

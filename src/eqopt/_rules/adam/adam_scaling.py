@@ -214,7 +214,7 @@ class Yogi(AbstractRule[Moments]):
 
 
 class RAdam(AbstractRule[Moments]):
-    r"""Adam with a built-in warmup, from the variance of its adaptive rate.
+    r"""Adam with a built-in warmup, from the variance of its adaptive learning rate.
 
     $$\rho_\infty = \frac{2}{1 - \beta_2} - 1, \qquad
     \rho = \rho_\infty - \frac{2 t \beta_2^t}{1 - \beta_2^t}, \qquad

@@ -39,7 +39,7 @@ class Adafactor(AbstractRule[AdafactorState]):
     \frac{u}{\max(1, \operatorname{RMS}(u) / d)} - \lambda \theta$$
 
     A layer is factored over its two longest axes. Layers stacked by `vmap` each have
-    their own factors and RMS. The paper's rate is $\min(10^{-2}, 1 / \sqrt t)$.
+    their own factors and RMS. The paper's learning rate is $\min(10^{-2}, 1 / \sqrt t)$.
     With no rate, $\eta$ is 1, as in optax.
 
     Shazeer and Stern, [Adafactor: adaptive learning rates with sublinear memory
@@ -51,7 +51,7 @@ class Adafactor(AbstractRule[AdafactorState]):
         decay_offset: Taken from $t$, which stays at least 1.
         multiply_by_parameter_scale: If false, leave out the RMS of the weights.
         clipping_threshold: $d$, or `None` for no clipping.
-        momentum: The decay of a moving average of the step, with the rate already in it.
+        momentum: The decay of a moving average of the step, with the learning rate already in it.
         weight_decay_rate: $\lambda$. As in optax, the learning rate does not multiply it.
         no_decay: A selector for the parameters that $\lambda$ spares.
         factored: If false, every layer keeps a full moment.

@@ -16,7 +16,7 @@ class AdagradState(TypedDict):
 
 
 class Adagrad(AbstractRule[AdagradState]):
-    r"""A rate for each element, which falls with the sum of its squared gradients.
+    r"""A learning rate for each element, which falls with the sum of its squared gradients.
 
     $$a \leftarrow a + |g|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{g}{\sqrt{a + \epsilon}}$$
@@ -157,7 +157,7 @@ class FTRL(AbstractRule[FTRLState]):
         self, grad: Tensor, param: Tensor, state: FTRLState, leaf: Leaf
     ) -> tuple[Tensor, FTRLState]:
         # The slot holds -(z + param / rate), the penalties' subgradient. Unlike z, it
-        # stays valid when the rate changes, even to zero.
+        # stays valid when the learning rate changes, even to zero.
         squares = state["sum_of_squares"] + abs2(grad)
         rate = divide(self.learning_rate, self.beta + safe_sqrt(squares))
         unpenalized = param - rate * (grad - state["penalty_grad"])

@@ -22,7 +22,7 @@ class MADGRAD(AbstractRule[MADGRADState]):
     \theta \leftarrow \mu \theta + (1 - \mu)
     \left( \theta_0 - \frac{s}{\sqrt[3]{v} + \epsilon} \right)$$
 
-    $\mu$ is `momentum`. As in optax, $\epsilon$ is also added to $\eta$, but here a rate
+    $\mu$ is `momentum`. As in optax, $\epsilon$ is also added to $\eta$, but here a learning rate
     of 0 stays 0. The weights follow from the sums, so `Storage` compresses no slot.
 
     Defazio and Jelassi, [Adaptivity without compromise](https://arxiv.org/abs/2101.11075),

@@ -40,8 +40,8 @@ class RMSProp(AbstractRule[RMSPropState]):
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
         centered: Take the squared running mean of $g$ from $v$, which leaves a variance.
             `Storage` does not compress either, since their difference can be tiny.
-        momentum: Classical momentum on the step, with the rate already in it, as in optax.
-            PyTorch applies the rate afterwards, so the two differ while the rate changes.
+        momentum: Classical momentum on the step, with the learning rate already in it, as in optax.
+            PyTorch applies the learning rate afterwards, so the two differ while the rate changes.
         bias_correction: Divide the averages by $1 - \rho^t$, as Adam does.
 
     Example:
@@ -105,7 +105,7 @@ class AdadeltaState(TypedDict):
 
 
 class Adadelta(AbstractRule[AdadeltaState]):
-    r"""RMSProp, with the root mean square of earlier steps in place of a rate.
+    r"""RMSProp, with the root mean square of earlier steps in place of a learning rate.
 
     $$v \leftarrow \rho v + (1 - \rho) |g|^2, \qquad
     \Delta = \frac{\sqrt{u + \epsilon}}{\sqrt{v + \epsilon}} g, \qquad

@@ -20,7 +20,7 @@ class Lion(AbstractRule[LionState]):
     \operatorname{sign}(\beta_1 m + (1 - \beta_1) g) + \lambda \theta \right), \qquad
     m \leftarrow \beta_2 m + (1 - \beta_2) g$$
 
-    The paper suggests a rate 3 to 10 times below AdamW's, and a `weight_decay`,
+    The paper suggests a learning rate 3 to 10 times below AdamW's, and a `weight_decay`,
     $\lambda$, as many times above. `no_decay` is a selector for the parameters that it
     spares.
 
@@ -71,9 +71,9 @@ class Rprop(AbstractRule[RpropState]):
     An element whose sign has just flipped rests for one update, as in PyTorch. (optax
     applies each step one update late.) It is meant for full-batch gradients.
 
-    $s$ starts at 1 and multiplies the rate, so that a schedule or `replace` scales
+    $s$ starts at 1 and multiplies the learning rate, so that a schedule or `replace` scales
     every step. The step $\eta s$ never exceeds `max_step_size`, and `eta_minus` never
-    takes it below `min_step_size`, though a falling rate can.
+    takes it below `min_step_size`, though a falling learning rate can.
 
     Riedmiller and Braun, [A direct adaptive method for faster backpropagation learning:
     the RPROP algorithm](https://doi.org/10.1109/ICNN.1993.298623), 1993.

@@ -159,7 +159,7 @@ class Muon(AbstractMuon[MuonState]):
     Attributes:
         consistent_rms: With `None`, $s = \sqrt{\max(1, \mathrm{out} / \mathrm{in})}$.
             With a number $r$, $s = r \sqrt{\max(\mathrm{out}, \mathrm{in})}$, which makes
-            the update's root mean square about $r$. At 0.2, AdamW's rate carries over.
+            the update's root mean square about $r$. At 0.2, AdamW's learning rate carries over.
         ns_steps: The number of Newton-Schulz steps.
         ns_coeffs: `"standard"`, `"polar_express"`, which changes from step to step and
             converges to the exact polar factor, or your own `(a, b, c)`.
@@ -212,7 +212,7 @@ class NorMuon(AbstractMuon[NorMuonState]):
 
     Attributes:
         consistent_rms: With `None`, $s$ is the norm of Muon's update, as in the authors'
-            code, so Muon's rate carries over. A number is the update's exact root mean
+            code, so Muon's learning rate carries over. A number is the update's exact root mean
             square; the paper has 0.2.
         bias_correction: As for `Muon`. Pass False to follow the authors' code.
 

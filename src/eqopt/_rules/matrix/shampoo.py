@@ -67,7 +67,7 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     Attributes:
         eps: Adam's, for the graft.
         matrix_eps: Eigenvalues are raised to at least this fraction of the largest.
-        graft: Whose step length to take: `"adam"`, so that Adam's rate carries over,
+        graft: Whose step length to take: `"adam"`, so that Adam's learning rate carries over,
             `"sgd"`, for which $A = \hat M$, or `None`, for which $A = P$.
         precondition_frequency: The number of updates from one refresh of the roots to
             the next. Those between run no factorisation, unless the optimizer is vmapped.

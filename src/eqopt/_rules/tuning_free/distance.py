@@ -50,7 +50,7 @@ class DoGState(TypedDict):
 
 
 class AbstractDoG(AbstractTreeRule[DoGState]):
-    """SGD at a rate made of the farthest distance from the start and the sum of squares."""
+    """SGD at a learning rate made of the farthest distance from the start and the sum of squares."""
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
@@ -208,7 +208,7 @@ class DAdaptState(TypedDict):
 
 
 class DAdaptAdamW(AbstractTreeRule[DAdaptState]):
-    r"""AdamW that finds its own rate $d$, a lower bound on the distance to a solution.
+    r"""AdamW that finds its own learning rate $d$, a lower bound on the distance to a solution.
 
     With $\gamma = \eta d \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$ and $b = \sqrt{\beta_2}$,
     $m$ is Adam's first moment of $\gamma g$, and $v$ its second moment of $g$.

@@ -174,7 +174,7 @@ class MoMo(AbstractMoMo):
     \langle d, \theta \rangle \right)_+}{\|d\|^2} \right), \qquad
     \theta \leftarrow \theta / \rho - \tau d$$
 
-    So a rate $\eta$ that is too large does little harm. It needs the loss: use `descend`,
+    So a learning rate $\eta$ that is too large does little harm. It needs the loss: use `descend`,
     or `step(grads, model, value=loss)`. `metrics()` reports $\tau$ as `estim_lr`. The decay
     is optax's; the paper divides $\tau d$ by $\rho$ too.
 

@@ -46,7 +46,7 @@ class ProdigyState(TypedDict):
 
 
 class Prodigy(AbstractTreeRule[ProdigyState]):
-    r"""AdamW that finds its own rate $d$, a lower bound on the distance to a solution.
+    r"""AdamW that finds its own learning rate $d$, a lower bound on the distance to a solution.
 
     Adam's moments $m$ and $v$ are taken of $d g$, and
     $\gamma = \eta d \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$.
@@ -69,7 +69,7 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
     Attributes:
         b3: `None` means $\sqrt{\beta_2}$.
         estim_lr0: Where $d$ starts.
-        estim_lr_coef: $c$, the way to ask for a larger or smaller rate.
+        estim_lr_coef: $c$, the way to ask for a larger or smaller learning rate.
         no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
         safeguard_warmup: Put $d$ for $\gamma$ in $s$, so that a warmup does not inflate
             the estimate.

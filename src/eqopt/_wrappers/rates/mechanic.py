@@ -38,7 +38,7 @@ class Bets(TypedDict):
 
 
 class Mechanic(AbstractWrapper[Inner, Path]):
-    r"""Learn the scale of `inner`'s learning rate. Give `inner` a rate that peaks at 1.
+    r"""Learn the scale of `inner`'s learning rate. That learning rate should peak at 1.
 
     With $\Delta$ the sum of the steps that `inner` has subtracted, the weights are
     $\theta_0 - S \Delta$. $S$ is the sum of $n$ bets $s_i$, with $\beta_i = 1 - 10^{-i}$:

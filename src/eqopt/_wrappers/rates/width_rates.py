@@ -24,19 +24,19 @@ from .scale_rates import ScaleRates
 
 
 class ScaleRatesByWidth(AbstractWrapper[Inner]):
-    r"""Lower the learning rate of wider matrices, so that one rate holds across widths.
+    r"""Lower the learning rate of wider matrices, so that one value suits every width.
 
     $$\eta \leftarrow \eta \, (n_0 / n)^p$$
 
     $n_0$ is `base_width` and $p$ is `exponent`. $n$ is a matrix's number of inputs, or the
     length of an embedding's rows, which are the inputs of a tied output layer. Biases, norms
-    and other vectors keep their rate. As with `ScaleRates`, decoupled decay follows the rate.
-    An exponent of 1 is muP's rule for Adam.
+    and other vectors keep their learning rate. As with `ScaleRates`, decoupled decay follows the
+    rate. An exponent of 1 is muP's rule for Adam.
 
     Yang et al., [Tensor programs V](https://arxiv.org/abs/2203.03466), 2022.
 
     Attributes:
-        exclude: A selector for further parameters that keep their rate.
+        exclude: A selector for further parameters that keep their learning rate.
 
     Example:
         ```python
