@@ -2,6 +2,7 @@
 
 import collections
 import re
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -44,23 +45,35 @@ def control_flow(text):
     return count(bodies["main"])
 
 
+class _Machine(NamedTuple):
+    is_accelerator: bool
+    product_bits: int | None
+
+
 def as_on_accelerator(function, product_bits=None):
-    """`function` in the accelerator's form.
+    """`function` in the accelerator's form, with products as in `with_rounded_products`.
 
-    With `product_bits`, the operands of each product that does not ask for the highest precision
-    are rounded to a mantissa of that many bits.
+    Keep its matrices tiny, since a CPU can hang in batched factorisations of larger ones.
     """
+    return _simulated(function, _Machine(True, product_bits))
 
+
+def with_rounded_products(function, bits):
+    """Each product that does not ask for precision gets operands with a mantissa of `bits`."""
+    return _simulated(function, _Machine(False, bits))
+
+
+def _simulated(function, machine):
     def transformed(*args):
         with jax.default_matmul_precision(None):
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-            results = _evaluate(closed, product_bits, jax.tree.leaves(args))
+            results = _evaluate(closed, machine, jax.tree.leaves(args))
         return jax.tree.structure(shapes).unflatten(results)
 
     return jax.jit(transformed)
 
 
-def _evaluate(closed, bits, args):
+def _evaluate(closed, machine, args):
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
 
@@ -68,20 +81,21 @@ def _evaluate(closed, bits, args):
         return x.val if isinstance(x, Literal) else values[x]
 
     for equation in jaxpr.eqns:
-        outputs = _apply(equation, bits, list(map(read, equation.invars)))
+        outputs = _apply(equation, machine, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(equation, bits, inputs):
+def _apply(equation, machine, inputs):
     primitive, params = equation.primitive, equation.params
     if cpu_form(equation):
-        return _evaluate(params["branches"][1], bits, inputs[1:])
+        return _evaluate(params["branches"][machine.is_accelerator], machine, inputs[1:])
     if primitive.name == "custom_jvp_call":
-        return _evaluate(params["call_jaxpr"], bits, inputs)
+        return _evaluate(params["call_jaxpr"], machine, inputs)
+    bits = machine.product_bits
     if primitive.name == "dot_general" and bits and not _asks_for_highest(equation):
         inputs = [lax.reduce_precision(x, 8, bits) for x in inputs]
-    params = {key: _rewritten(x, bits) for key, x in params.items()}
+    params = {key: _rewritten(x, machine) for key, x in params.items()}
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return outputs if primitive.multiple_results else [outputs]
 
@@ -90,10 +104,10 @@ def _asks_for_highest(equation):
     return equation.params["precision"] == (lax.Precision.HIGHEST,) * 2
 
 
-def _rewritten(param, bits):
+def _rewritten(param, machine):
     if isinstance(param, ClosedJaxpr):
-        return jax.make_jaxpr(lambda *args: _evaluate(param, bits, args))(*param.in_avals)
+        return jax.make_jaxpr(lambda *args: _evaluate(param, machine, args))(*param.in_avals)
     if isinstance(param, tuple) and any(isinstance(x, ClosedJaxpr | Jaxpr) for x in param):
-        rewritten = [_rewritten(x, bits) for x in param]
+        rewritten = [_rewritten(x, machine) for x in param]
         return type(param)(*rewritten) if hasattr(param, "_fields") else tuple(rewritten)
     return param

@@ -205,7 +205,7 @@ def test_matrix_rules_give_the_same_results_in_either_form(rule, monkeypatch):
     # the model's shapes, which no other test has.
     cls = eqopt.WhitenedMuon if rule == "preset" else type(MATRIX_RULES[rule])
     monkeypatch.setattr(cls, "batch_limit", 0)
-    params, grads = matrix_problem(steps=4, width=11)
+    params, grads = matrix_problem(steps=4, width=7)
     on_cpu, on_gpu = (counts(MATRIX_RULES[rule], params, x)["branches"] for x in ("cpu", "cuda"))
     assert on_gpu < on_cpu
     found, _ = run(as_on_accelerator(step), MATRIX_RULES[rule], params, grads)

@@ -170,6 +170,13 @@ def test_there_is_no_second_forward_pass(jit, has_aux):
     assert len(seen) == 3
 
 
+def test_aux_adds_no_product():
+    def products(loss_fn):
+        return jax.jit(with_aux(loss_fn)).lower(W, X, Y).as_text().count("dot_general")
+
+    assert products(microbatched(with_rows, 4, has_aux=True)) == products(with_rows) == 2
+
+
 # Weights.
 
 
