@@ -158,3 +158,15 @@ def test_a_traced_model_needs_no_declaration(name, lenient):
         (row,) = (row for row in rows if row.startswith(f"{array} "))
         assert ("WhitenedMuon" in row) == text.startswith("MATRIX")
         assert ("decayed" in row) == text.startswith(("MATRIX", "HEAD", "EMBEDDING"))
+
+
+def test_a_traced_run_is_saved_and_loaded(tmp_path, lenient):
+    model = layers(tied=True) | {"log_rates": jnp.ones(4)}
+    opt = transformer(10).init(model, trace=forward)
+    eqopt.save(tmp_path / "run", opt)
+    assert eqx.tree_equal(
+        eqopt.load(tmp_path / "run", transformer(10).init(model, trace=forward)), opt
+    )
+    with pytest.raises(TypeError, match="another optimizer"):
+        other = transformer(10).init(model, trace=forward, roles={"log_rates": eqopt.Role.HEAD})
+        eqopt.load(tmp_path / "run", other)
