@@ -37,8 +37,7 @@ class Program:
         return cls(list(traced.consts), _Code(traced.jaxpr, jax.tree.structure(shapes)))
 
     def __call__(self, *args: Any) -> Any:
-        outputs = eval_jaxpr(self.code.jaxpr, self.constants, *jax.tree.leaves(args))
-        return self.code.outputs.unflatten(outputs)
+        return self.code.outputs.unflatten(self.code.run(self.constants, *jax.tree.leaves(args)))
 
 
 class Same:
@@ -65,6 +64,11 @@ class _Code:
     def __init__(self, jaxpr: Jaxpr, outputs: Any):
         self.jaxpr = jaxpr
         self.outputs = outputs
+
+    @functools.cached_property
+    def run(self) -> Callable[..., list]:
+        """Under jit, so that the many places where a solver calls it share their derivatives."""
+        return jax.jit(functools.partial(eval_jaxpr, self.jaxpr))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, _Code) and self._key == other._key)

@@ -63,3 +63,20 @@ def matrix_of(linear: Callable[[Vector], Vector], like: Vector) -> Matrix:
     batches = -(-like.size // _COLUMNS_AT_ONCE)
     padded = jnp.arange(batches * -(-like.size // batches)).reshape(batches, -1)
     return lax.map(jax.vmap(column), padded).reshape(padded.size, -1)[: like.size].T
+
+
+def length(vector: Vector) -> Float[Array, ""]:
+    """The L2 norm, without overflow. It is quicker to compile than `norm`."""
+    size = jnp.sum(abs(vector))
+    return size * jnp.sqrt(jnp.sum((vector / jnp.where(size > 0, size, 1)) ** 2))
+
+
+def column_sums(matrix: Matrix) -> Vector:
+    """As a product, which XLA does not have to compile, where a long sum takes three kernels."""
+    return jnp.ones(len(matrix), matrix.dtype) @ matrix
+
+
+def column_norms(matrix: Matrix) -> Vector:
+    """The L2 norms, without overflow. That of a column with an inf or a NaN is NaN."""
+    sizes = column_sums(abs(matrix))
+    return sizes * jnp.sqrt(column_sums((matrix / jnp.where(sizes > 0, sizes, 1)[None]) ** 2))

@@ -100,10 +100,10 @@ class Constrained(AbstractConstrained[Inner]):
     The first $\rho_j$ is `penalty` times $|\nabla f| / |\nabla c_j|^2$, so the units of the loss
     and of the constraints do not matter.
 
-    `inner` may be a solver, with bounds from `Projected`, or an optimizer such as `Adam`. It steps
-    through `descend` only. If the constraints take arguments, give `init` examples of them, as
-    `args=`. `metrics()` adds the largest `violation` before the last step, and the `growth` of
-    $\rho$ so far.
+    `inner` may be a solver, with bounds from `Projected`, or an optimizer such as `Adam`, whose
+    step is shortened where it would overshoot a constraint. It steps through `descend` only. If
+    the constraints take arguments, give `init` examples of them, as `args=`. `metrics()` adds the
+    largest `violation` before the last step, and the `growth` of $\rho$ so far.
 
     Nocedal and Wright, *Numerical Optimization*, chapter 17.
 
@@ -133,7 +133,6 @@ class Constrained(AbstractConstrained[Inner]):
     _last_distance: Scalar = tracked(None)  # from the constraints, at the last update
 
     traits = ("takes_bounds",)
-    moves_weights = False
 
     def __check_init__(self) -> None:
         if self.equal is None and self.at_most is None:
@@ -143,6 +142,10 @@ class Constrained(AbstractConstrained[Inner]):
                 "Constrained cannot go inside Constrained. Give one of them all the constraints, "
                 "as a function that returns a tuple."
             )
+
+    @property
+    def moves_weights(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not self._has_solver()
 
     @property
     def multipliers(self) -> tuple[PyTree, PyTree]:
@@ -199,7 +202,10 @@ class Constrained(AbstractConstrained[Inner]):
         moved = select(applied, clipped(moved, ctx.bounds), moved)
         opt = opt.evolve(inner=inner)
         if not self._has_solver():
-            return moved, opt, applied
+            move = as_vector(moved) - x
+            fraction = lax.stop_gradient(opt._stable_fraction(move, gradient, linear))
+            shortened = as_tree(x + fraction * move, params)
+            return select(is_sound & (fraction < 1), shortened, moved), opt, applied
 
         # Under too weak a penalty, the augmented Lagrangian may fall for ever.
         reach = _GROWTH * (opt._distance(linear.value) + jnp.maximum(_length(x), 1))
@@ -211,6 +217,19 @@ class Constrained(AbstractConstrained[Inner]):
             search_trials=opt._solver().search_trials,
         )
         return select(has_fled, params, moved), opt, applied & ~has_fled
+
+    def _stable_fraction(self, move: Vector, gradient: Vector, linear: Linearized) -> Scalar:
+        """How much of a step of a fixed length the curvature of the penalty allows.
+
+        Adam raises its step until it rocks across the steepest valley, which is the constraint.
+        """
+        change = linear.push(move)
+        estimates = self._estimates(linear.value)
+        curvature = change @ (self._estimates(linear.value + change) - estimates)
+        slope = gradient @ move
+        slope_without_penalty = slope - (estimates - self._terms.anchors) @ change
+        allowed = jnp.maximum(-slope, abs(slope_without_penalty))
+        return jnp.minimum(divide(allowed, curvature, otherwise=1), 1)
 
     def _calibrated(self, x: Vector, gradient: Vector, linear: Linearized) -> Self:
         """With weights that suit the gradients at the start."""

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._base import AbstractTreeRule, Context, Hyper, Leaf, hyper, tracked
-from .._math import Count, Flag, Named, Scalar, Tensor, bounds, divide, norm, select, while_loop
+from .._math import Count, Flag, Named, Scalar, Tensor, bounds, divide, select, while_loop
 from .._math.bounds import Limits
 from .._math.derivatives import has_forward_mode
-from .._math.vector import Vector, as_tree, as_vector
+from .._math.vector import Vector, as_tree, as_vector, column_sums, length
 from .residuals import Residuals
 from .searches.linear_model import (
     History,
@@ -137,7 +137,7 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
             search_failed=~found,
             search_trials=trial.number,
             radius=jnp.where(model.is_sound, radius, self.radius),
-            _value=jnp.where(trial.found, trial.value, _loss(model.residuals, model)),
+            _value=jnp.where(trial.found, trial.value, model.squares * model.unit * model.unit),
             _foreseen=jnp.where(trial.found, trial.foreseen, self._foreseen),
             _is_minimum=model.is_sound & has_ended & is_level(model),
         )
@@ -164,7 +164,7 @@ class _Landing(NamedTuple):
     """Where a move led."""
 
     x: Vector
-    residuals: Vector
+    squares: Scalar
     fall: Scalar  # of the loss
 
 
@@ -191,9 +191,9 @@ class _Search:
 
     def first(self) -> _Trial:
         model = self._model
-        slope = _length(model.gradient)
-        curvature = jnp.sum(model.jacobian.times(divide(model.gradient, slope)) ** 2)
-        fresh_radius = jnp.maximum(_length(model.scale * model.x), divide(slope, curvature))
+        slope = length(model.gradient)
+        curvature = model.jacobian.curvature(divide(model.gradient, slope))
+        fresh_radius = jnp.maximum(length(model.scale * model.x), divide(slope, curvature))
         is_fresh = model.is_final | (self._rule.radius <= 0)
         radius = jnp.where(is_fresh, fresh_radius, self._rule.radius)
         zero, no = jnp.zeros_like(slope), jnp.array(False)
@@ -203,18 +203,21 @@ class _Search:
     def tried(self, last: _Trial) -> _Trial:
         model, rule = self._model, self._rule
         step = self._bounded_step(model.jacobian, model.residuals, last.radius, self._room)
-        change = model.jacobian.times(step.move)
-        foreseen = -change @ (2 * model.residuals + change)
+        curvature = model.jacobian.curvature(step.move)
+        foreseen = -2 * model.gradient @ step.move - curvature
 
         acceleration = jnp.zeros_like(step.move)
         if self._accelerates:
             second = self._second_derivative(step.move)
-            stretch = _stretch(step, model.residuals, change, second)
+            remaining = model.residuals + model.jacobian.times(step.move)
+            stretch = _stretch(step, remaining @ second / curvature)
             step = step._replace(move=stretch * step.move)
             foreseen = stretch * foreseen
             acceleration = _correction(step, stretch**2 * second)
-        length = _length(step.move)
-        is_gentle = 2 * _length(acceleration) <= rule.max_acceleration.astype(length.dtype) * length
+        distance = length(step.move)
+        is_gentle = (
+            2 * length(acceleration) <= rule.max_acceleration.astype(distance.dtype) * distance
+        )
 
         is_blind = abs(foreseen) <= model.noise
         aim = jnp.where(is_blind, -jnp.inf, _GOOD * foreseen)
@@ -228,12 +231,12 @@ class _Search:
 
         is_good = landing.fall > _GOOD * foreseen
         is_poor = ~found | ((landing.fall < _POOR * foreseen) & ~is_blind)
-        radius = jnp.where(is_good, jnp.maximum(last.radius, 2 * length), last.radius)
-        radius = jnp.where(is_poor, jnp.minimum(length, last.radius) / 2, radius)
+        radius = jnp.where(is_good, jnp.maximum(last.radius, 2 * distance), last.radius)
+        radius = jnp.where(is_poor, jnp.minimum(distance, last.radius) / 2, radius)
 
         number = last.number + 1
         is_going = ~found & ~is_blind & (number < rule.max_steps)
-        value = _loss(landing.residuals, model)
+        value = landing.squares * model.unit * model.unit
         return _Trial(landing.x, value, promised, radius, number, found, is_blind, is_going)
 
     def _best_landing(
@@ -248,17 +251,17 @@ class _Search:
             return is_wanted & is_short & (attempts.number < most)
 
         def attempt(attempts: _Attempts) -> _Attempts:
-            landing = self._landing(attempts.move)
+            landing, residuals = self._landing(attempts.move)
             best = select(landing.fall > attempts.best.fall, landing, attempts.best)
             expected = model.residuals + model.jacobian.times(attempts.move)
-            corrected = step.move + _correction(step, landing.residuals - expected)
+            corrected = step.move + _correction(step, residuals - expected)
             return _Attempts(corrected, best, attempts.number + 1)
 
-        nowhere = _Landing(model.x, model.residuals, jnp.full_like(aim, -jnp.inf))
+        nowhere = _Landing(model.x, model.squares, jnp.full_like(aim, -jnp.inf))
         first = _Attempts(step.move + acceleration / 2, nowhere, jnp.int32(0))
         return while_loop(falls_short, attempt, first).best
 
-    def _landing(self, move: Vector) -> _Landing:
+    def _landing(self, move: Vector) -> tuple[_Landing, Vector]:
         model = self._model
         x = model.x + move / model.scale
         if model.limits is not None and self._room is not None:
@@ -267,8 +270,10 @@ class _Search:
             x = jnp.where(move >= self._room.upper, model.limits.upper, x)
             x = jnp.clip(x, *model.limits)
         residuals = self._residuals(x) / model.unit
-        fall = (model.residuals - residuals) @ (model.residuals + residuals)
-        return _Landing(x, residuals, jnp.where(jnp.isnan(fall), -jnp.inf, fall))
+        # The difference of two sums would round away a small fall.
+        falls = (model.residuals - residuals) * (model.residuals + residuals)
+        squares, fall = column_sums(jnp.stack([residuals**2, falls], axis=1))
+        return _Landing(x, squares, jnp.where(jnp.isnan(fall), -jnp.inf, fall)), residuals
 
     def _slope(self, x: Vector, direction: Vector) -> Vector:
         return jax.jvp(self._residuals, (x,), (direction,))[1]
@@ -283,9 +288,9 @@ class _Search:
 _compiled_bounded_step = eqx.filter_jit(bounded_step)
 
 
-def _stretch(step: Step, residuals: Vector, change: Vector, second: Vector) -> Scalar:
+def _stretch(step: Step, added_curvature: Scalar) -> Scalar:
     """Residuals that remain add curvature, which the length of a Gauss-Newton step leaves out."""
-    stretch = 1 / (1 + (residuals + change) @ second / (change @ change))
+    stretch = 1 / (1 + added_curvature)
     is_newton = ~jnp.asarray(step.is_damped) & jnp.all(step.is_free | (step.move == 0))
     return jnp.where(is_newton & (stretch > 0.5) & (stretch < 2), stretch, 1)
 
@@ -296,14 +301,6 @@ def _correction(step: Step, error: Vector) -> Vector:
         return jnp.zeros_like(step.move)
     move = -step.inverse.times(error)
     return jnp.where(step.is_free & jnp.isfinite(move), move, 0)
-
-
-def _length(x: Vector) -> Scalar:
-    return norm(x)[0]
-
-
-def _loss(residuals: Vector, model: LinearModel) -> Scalar:
-    return jnp.sum((residuals * model.unit) ** 2)
 
 
 @jax.custom_jvp

@@ -112,7 +112,8 @@ class StepContext(Context):
                 ctx = ctx._with_rates(ctx.scheduled(component).rate_factors(setup.trainable))
         if overrides(component, "replica_axes"):
             ctx = dataclasses.replace(ctx, replicas=component.replica_axes())
-        if ctx.objective is not None and (advice := ctx.objective.advice):
+        if ctx.objective is not None and ctx.objective.advice is not None:
+            advice = ctx.objective.advice.on_the_current_mesh()
             bounds = {**advice.bounds, **ctx.bounds}
             ctx = dataclasses.replace(ctx, bounds=bounds, units=advice.units)
         if ctx.objective is not None and {"searches", "loss"} <= tags_of(component):

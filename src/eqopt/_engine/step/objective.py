@@ -32,6 +32,17 @@ class Advice(NamedTuple):
     bounds: Bounds
     units: Named
 
+    def on_the_current_mesh(self) -> "Advice":
+        """An update makes Explicit axes Auto, and these arrays come from outside it."""
+        mesh = jax.sharding.get_abstract_mesh()
+
+        def moved(x: jax.Array) -> jax.Array:
+            if jax.typeof(x).sharding.mesh.explicit_axes in ((), mesh.explicit_axes):
+                return x
+            return jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+        return jax.tree.map(moved, self)
+
 
 class LossCall(NamedTuple):
     """The user's `loss_fn`, with all its arguments but the model."""
@@ -85,7 +96,10 @@ class Objective:
         residual_fn = on_named(residuals) if callable(residuals) else None
 
         def of_point(function: Callable[..., Any], params: Named, point: Any) -> Any:
-            return function(layout.write(model, params), point)
+            def call_on_model(params: Named) -> Any:
+                return function(layout.write(model, params), point)
+
+            return as_the_caller_sees_it(call_on_model, start)(params)
 
         terms = []
         list_terms = getattr(call.loss_fn, "terms", None)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..._math import Flag, Scalar, divide, norm
+from ..._math import Flag, Scalar, divide
 from ..._math.bounds import Limits, blocked
 from ..._math.derivatives import Linearized, linearized, probe, row_norms
-from ..._math.vector import LARGEST_MATRIX, Matrix, Vector
+from ..._math.vector import LARGEST_MATRIX, Matrix, Vector, column_norms
 from .trust_region import AbstractJacobian, HeldJacobian, JacobianProducts
 
 _MOST_WORK = 3e11  # rows * columns * min(rows, columns), which is the cost of an SVD
@@ -31,6 +31,7 @@ class LinearModel(NamedTuple):
     scale: Vector  # the diagonal of D
     unit: Scalar
     residuals: Vector
+    squares: Scalar  # their sum
     jacobian: AbstractJacobian  # without the columns that press against a bound
     gradient: Vector  # `residuals @ jacobian`
     loss_gradient: Vector  # in the user's units, with every column
@@ -48,24 +49,26 @@ def can_hold_jacobian(rows: int, columns: int) -> bool:
 def model_of_matrix(
     x: Vector, residuals: Vector, matrix: Matrix, history: History, limits: Limits | None
 ) -> LinearModel:
-    norms = norm(matrix, [0])[0]
-    is_sound = jnp.isfinite(jnp.max(norms) + jnp.max(abs(residuals)))
+    norms = column_norms(matrix)
     largest = jnp.maximum(history.column_norms, norms)
     unit = _unit(largest)
     residuals = residuals / unit
-    matrix = jnp.where(is_sound, matrix / unit, 0)
+    squares = residuals @ residuals
+    is_sound = jnp.isfinite(jnp.sum(norms) + squares)
 
-    noise = _noise(residuals, abs(matrix) @ abs(x))
+    noise = _noise(squares, (abs(residuals) @ abs(matrix)) @ abs(x) / unit)
     scale, is_final = _scale(norms / unit, largest / unit, history, noise * unit**2)
-    slopes = residuals @ matrix
+    slopes = residuals @ matrix / unit
     factors = _column_factors(scale, slopes, x, limits)
+    scaled = jnp.where(is_sound, matrix / unit * factors[None], 0)
     return LinearModel(
         x=x,
         limits=limits,
         scale=scale,
         unit=unit,
         residuals=residuals,
-        jacobian=HeldJacobian(matrix * factors[None]),
+        squares=squares,
+        jacobian=HeldJacobian(scaled, is_free=(norms > 0) & (factors > 0)),
         gradient=slopes * factors,
         loss_gradient=2 * slopes * unit * unit,
         column_norms=largest,
@@ -80,12 +83,13 @@ def model_of_products(
 ) -> LinearModel:
     residuals, push, pull = linearized(function, x)
     norms = row_norms(pull, residuals)
-    is_sound = jnp.isfinite(jnp.max(norms) + jnp.max(abs(residuals)))
     largest = jnp.maximum(history.column_norms, norms)
     unit = _unit(largest)
     linear = Linearized(residuals / unit, lambda v: push(v) / unit, lambda u: pull(u) / unit)
+    squares = linear.value @ linear.value
+    is_sound = jnp.isfinite(jnp.sum(norms) + squares)
 
-    noise = _noise(linear.value, abs(linear.push(x * probe(0, x))))
+    noise = _noise(squares, abs(linear.value) @ abs(linear.push(x * probe(0, x))))
     _, is_final = _scale(norms / unit, largest / unit, history, noise * unit**2)
     # Conjugate gradients need columns of equal norm at every step, not only at the end.
     sizes = jnp.where(is_final, norms, largest)
@@ -98,6 +102,7 @@ def model_of_products(
         scale=scale,
         unit=unit,
         residuals=linear.value,
+        squares=squares,
         jacobian=JacobianProducts(linear, factors, noise),
         gradient=slopes * factors,
         loss_gradient=2 * slopes * unit * unit,
@@ -116,7 +121,7 @@ def is_level(model: LinearModel) -> Flag:
     eps = jnp.finfo(model.x.dtype).eps
     sizes = model.column_norms / model.unit
     projections = divide(abs(model.gradient) * model.scale, sizes)
-    length = jnp.linalg.norm(model.residuals)
+    length = jnp.sqrt(model.squares)
     limit = eps ** (1 / 6) * length + eps ** (1 / 3) * jnp.max(sizes * abs(model.x))
     has_information = (jnp.max(sizes) > 0) | (length == 0)
     return has_information & (jnp.max(projections) <= limit)
@@ -127,9 +132,9 @@ def _unit(column_norms: Vector) -> Scalar:
     return jnp.where(largest > 0, largest, 1)
 
 
-def _noise(residuals: Vector, terms: Vector) -> Scalar:
-    """The rounding error of the loss, where each residual is a sum of `terms` of this size."""
-    return 8 * jnp.finfo(residuals.dtype).eps * abs(residuals) @ (abs(residuals) + terms)
+def _noise(squares: Scalar, sensitivity: Scalar) -> Scalar:
+    """The rounding error of the loss. `sensitivity` is `|r| @ |J| @ |x|`, or about that."""
+    return 8 * jnp.finfo(squares.dtype).eps * (squares + sensitivity)
 
 
 def _scale(norms: Vector, largest: Vector, history: History, noise: Scalar) -> tuple[Vector, Flag]:

@@ -11,7 +11,6 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._math import Count, divide
-from ..._math.linalg import safe_svd
 from ..._math.vector import Matrix, Vector
 
 # LAPACK takes a batch one matrix at a time, at several times the cost of so few columns.
@@ -28,7 +27,7 @@ class SVD(NamedTuple):
 
 
 def svd(matrix: Matrix) -> SVD:
-    """It has no derivative."""
+    """The matrix must be finite, since LAPACK can loop for ever otherwise. It has no derivative."""
     rows, columns = matrix.shape
     if columns > min(rows, _MOST_BY_ROTATION):
         return _by_lapack(matrix)
@@ -40,7 +39,7 @@ def _by_lapack(matrix: Matrix) -> SVD:
     if rows < columns:  # LAPACK is quicker on a tall matrix
         right, values, left = _by_lapack(matrix.T)
         return SVD(left, values, right)
-    left, values, right = safe_svd(matrix, full_matrices=False)
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
     return SVD(left.T, values, right)
 
 

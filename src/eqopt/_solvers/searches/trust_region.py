@@ -52,6 +52,10 @@ class AbstractJacobian(eqx.Module):
     def times(self, move: Vector) -> Vector:
         """`J @ move`."""
 
+    def curvature(self, move: Vector) -> Scalar:
+        """`|J @ move|^2`."""
+        return jnp.sum(self.times(move) ** 2)
+
     @abc.abstractmethod
     def restricted(self, is_free: Bool[Array, " n"]) -> Self:
         """With zeros in all other columns."""
@@ -65,25 +69,31 @@ class HeldJacobian(AbstractJacobian):
     """A matrix, solved by its singular value decomposition."""
 
     matrix: Matrix
+    is_free: Bool[Array, " n"]  # the columns that are not zero
     factors: SVD
 
-    def __init__(self, matrix: Matrix):
+    def __init__(self, matrix: Matrix, is_free: Bool[Array, " n"]):
         factors = svd(matrix)
         is_noise = factors.values <= 4 * jnp.finfo(matrix.dtype).eps * jnp.max(factors.values)
         self.matrix = matrix
+        self.is_free = is_free
         self.factors = factors._replace(values=jnp.where(is_noise, 0, factors.values))
 
     def times(self, move: Vector) -> Vector:
         return self.matrix @ move
 
+    def curvature(self, move: Vector) -> Scalar:
+        _, values, right = self.factors
+        return jnp.sum((values * (right @ move)) ** 2)
+
     def restricted(self, is_free: Bool[Array, " n"]) -> Self:
-        return type(self)(jnp.where(is_free[None], self.matrix, 0))
+        return type(self)(jnp.where(is_free[None], self.matrix, 0), is_free)
 
     def step(self, residuals: Vector, radius: Scalar) -> Step:
         inverse = Inverse(self.factors, _damping(self.factors, residuals, radius))
-        is_free = jnp.any(self.matrix != 0, axis=0)  # the SVD's rounding must not move the others
-        move = jnp.where(is_free, -inverse.times(residuals), 0)
-        return Step(move, is_free, inverse.damping > 0, inverse)
+        # The SVD's rounding must not move the other entries.
+        move = jnp.where(self.is_free, -inverse.times(residuals), 0)
+        return Step(move, self.is_free, inverse.damping > 0, inverse)
 
 
 class _Damping(NamedTuple):

@@ -8,15 +8,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from ...._math import Count, Named, Scalar, divide, norm
+from ...._math import Count, Named, Scalar, divide, norm, safe_sqrt
 from ...._math.derivatives import VectorFunction
-from ...._math.vector import Matrix, Vector, matrix_of
+from ...._math.vector import Matrix, Vector, column_norms, matrix_of
 from ...searches.svd import svd
 from ..curvature import diagonalised
 
 
 class Spread(NamedTuple):
-    """A covariance as `root @ root.T`, which keeps the small errors of correlated parameters.
+    """A covariance in `units`, as `root @ root.T`, which keeps the digits of strong correlations.
 
     Attributes:
         root: It leaves out the directions that the data cannot determine.
@@ -32,9 +32,9 @@ class Spread(NamedTuple):
     is_held: Bool[Array, " n"]
     noise: Scalar | float = 1.0
 
-    def scaled_by_scatter(self, residuals: Vector, dof: Count) -> "Spread":
-        """With the noise that the residuals suggest. If none are to spare, it could be any."""
-        scatter = norm(residuals)[0] / jnp.sqrt(jnp.maximum(dof, 1).astype(residuals.dtype))
+    def scaled_by_scatter(self, length: Scalar, dof: Count) -> "Spread":
+        """With the noise that residuals of this norm suggest. With none to spare, it is inf."""
+        scatter = length / jnp.sqrt(jnp.maximum(dof, 1).astype(length.dtype))
         return self._replace(noise=jnp.where(dof > 0, scatter, jnp.inf))
 
     @property
@@ -48,33 +48,40 @@ class Spread(NamedTuple):
 
     @property
     def stderr(self) -> Vector:
-        stderr = jnp.where(self.is_undetermined, jnp.inf, self.noise * norm(self.root, [1])[:, 0])
+        stderr = jnp.where(
+            self.is_undetermined, jnp.inf, self.noise * self.units * _row_lengths(self.root)
+        )
         return jnp.where(self.is_held, jnp.nan, stderr)
 
     @property
     def covariance(self) -> Matrix:
-        covariance = self._without_meaningless(self.noise * (self.root @ self.root.T) * self.noise)
+        root = self.noise * self.units[:, None] * self.root
+        covariance = self._without_meaningless(root @ root.T)
         return jnp.where(jnp.diag(self.is_undetermined), jnp.inf, covariance)
 
     @property
     def correlation(self) -> Matrix:
-        directions = divide(self.root, norm(self.root, [1]))
+        directions = divide(self.root, _row_lengths(self.root)[:, None])
         return self._without_meaningless(directions @ directions.T)
 
     def propagated(self, jacobian: Matrix) -> Vector:
         """The standard errors of functions of the parameters, each with its gradient in a row."""
-        jacobian = jnp.where(self.is_held[None], 0, jacobian)
+        jacobian = jnp.where(self.is_held[None], 0, jacobian * self.units[None])
         stderr = self.noise * norm(jacobian @ self.root, [1])[:, 0]
         return jnp.where(self._is_unknown(jacobian), jnp.inf, stderr)
 
     def _is_unknown(self, jacobian: Matrix) -> Bool[Array, " m"]:
-        scaled = lax.stop_gradient(jacobian) * self.units[None]
+        scaled = lax.stop_gradient(jacobian)
         scaled = divide(scaled, jnp.max(abs(scaled), axis=1, keepdims=True))
         return _is_significant(scaled @ self.unknown)
 
     def _without_meaningless(self, matrix: Matrix) -> Matrix:
         has_none = self.is_held | self.is_undetermined
         return jnp.where(has_none[:, None] | has_none[None], jnp.nan, matrix)
+
+
+def _row_lengths(matrix: Matrix) -> Vector:
+    return safe_sqrt(jnp.sum(matrix**2, axis=1))
 
 
 def _is_significant(overlaps: Matrix) -> Bool[Array, " m"]:
@@ -87,15 +94,18 @@ def spread_of_residuals(jacobian: Matrix, is_held: Bool[Array, " n"]) -> Spread:
     rows, columns = jacobian.shape
     jacobian = jnp.where(is_held[None], 0, jacobian)
     fixed = lax.stop_gradient(jacobian)
-    units = divide(1, norm(fixed, [0])[0], otherwise=1)
-    padded = jnp.pad(fixed * units[None], [(0, max(columns - rows, 0)), (0, 0)])
-    _, values, right = svd(padded)
+    norms = column_norms(fixed)
+    units = divide(1, norms, otherwise=1)
+    is_finite = jnp.isfinite(jnp.sum(norms + units))
+    scaled = jnp.where(is_finite, fixed * units[None], 0)
+    _, values, right = svd(jnp.pad(scaled, [(0, max(columns - rows, 0)), (0, 0)]))
+    values = jnp.where(is_finite, values, jnp.nan)
 
     noise = (8 + rows**0.5 / 2) * jnp.finfo(values.dtype).eps * jnp.max(values)
     is_unknown = values <= noise
-    root = units[:, None] * right.T * jnp.where(is_unknown, 0, 1 / values)[None]
+    root = right.T * jnp.where(is_unknown, 0, 1 / values)[None]
     unknown = jnp.where(is_unknown[None], right.T, 0)
-    return Spread(_following(root, jacobian), unknown, units, is_held)
+    return Spread(_following(root, jacobian * units[None]), unknown, units, is_held)
 
 
 @jax.custom_jvp
@@ -130,7 +140,7 @@ def spread_of_likelihood(hessian: VectorFunction, like: Vector) -> Spread:
     unknown = divide(found.directions / units[:, None], lengths[None])
     unknown = jnp.where(is_unknown[None], unknown, 0)
     unknown = jnp.hstack([unknown, jnp.diag(is_ignored.astype(like.dtype))])
-    return Spread(root, unknown, units, jnp.zeros(like.size, bool))
+    return Spread(root / units[:, None], unknown, units, jnp.zeros(like.size, bool))
 
 
 def entry_names(params: Named) -> tuple[str, ...]:

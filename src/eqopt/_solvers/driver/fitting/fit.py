@@ -10,7 +10,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from ...._losses.least_squares import LeastSquares
-from ...._math import Count, Named, Scalar, Tree, is_numeric, is_traced, safe_sqrt, show, widened
+from ...._math import (
+    Count,
+    Named,
+    Scalar,
+    Tree,
+    dtype_of,
+    is_numeric,
+    is_traced,
+    safe_sqrt,
+    show,
+    widened,
+    working_dtype,
+)
 from ...._math.bounds import as_vectors
 from ...._math.derivatives import highest_precision, value_and_jacobian
 from ...._math.program import Program, Same
@@ -87,7 +99,7 @@ def fit(
     with highest_precision():
         model = Program.trace(predict, unknowns.free, unknowns.frozen)
         problem = _Problem(
-            model, unknowns.free, unknowns.frozen, data.y, data.sigma, limits, robust
+            model, unknowns.free, unknowns.frozen, _targets(data, robust), limits, robust
         )
         found = _fitted(problem)
     if not is_traced(found.status) and int(found.status) == Status.NONFINITE:
@@ -110,14 +122,41 @@ def fit(
     )
 
 
+class _Targets(NamedTuple):
+    """The data, ready for residuals."""
+
+    y: Array
+    is_kept: Array
+    divisor: Array  # of the residuals
+    omitted: Count
+    size: Scalar | None  # the divisor, if no sigma was given
+
+
+def _targets(data: Data, robust: str | None) -> _Targets:
+    xp: Any = jnp if is_traced((data.y, data.sigma)) else np  # NumPy needs no compilation
+    is_kept = ~xp.isnan(data.y)
+    y = xp.where(is_kept, data.y, 0).astype(working_dtype(dtype_of(data.y)))
+    omitted = xp.sum(~is_kept, dtype=np.int32)
+    if data.sigma is not None:
+        sigma = xp.where(data.sigma > 0, data.sigma, np.nan).astype(y.real.dtype)
+        return _Targets(
+            y, is_kept, xp.where(is_kept, xp.broadcast_to(sigma, y.shape), 1), omitted, None
+        )
+    # The squares of data in physical units may be beyond the range of float32.
+    size = xp.max(abs(y))
+    size = xp.where((size > 0) & (robust is None), size, 1)
+    if xp is jnp:
+        size = jax.lax.stop_gradient(size)
+    return _Targets(y, is_kept, size, omitted, size)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Problem:
     model: Program
     start: Named
     frozen: Named
-    y: Array
-    sigma: Array | None
+    targets: _Targets
     limits: dict[str, Limit]
     robust: str | None = dataclasses.field(metadata={"static": True})
 
@@ -139,14 +178,12 @@ class _Found(NamedTuple):
 def _fitted(problem: _Problem) -> _Found:
     # One vector in place of many scalars makes the program far quicker to compile.
     start = as_vector(problem.start)
-    is_kept = ~jnp.isnan(problem.y)
-    y = jnp.where(is_kept, widened(problem.y), 0)
-    sigma = _sigma(problem, y, is_kept)
+    y, is_kept, divisor, omitted, size = problem.targets
 
     def plain_residuals(x: Vector) -> Vector:
         prediction = problem.model(as_tree(x, problem.start), problem.frozen)
         with jax.numpy_dtype_promotion("standard"):
-            return as_vector(jnp.where(is_kept, (prediction - y) / sigma, 0), x.dtype)
+            return as_vector(jnp.where(is_kept, (prediction - y) / divisor, 0), x.dtype)
 
     def residuals(x: Vector) -> Vector:
         if problem.robust is None:
@@ -154,9 +191,11 @@ def _fitted(problem: _Problem) -> _Found:
         return ROBUST_LOSSES[problem.robust].residuals(plain_residuals(x))
 
     lower, upper = as_vectors(as_box(problem.limits, problem.start), problem.start)
-    bounds = {"params": (lower, upper)} if problem.limits else None
-    result = minimize(LevenbergMarquardt(), LeastSquares(residuals), start, bounds=bounds)
-    x = result.params
+    units = _units(start)
+    bounds = {"params": (lower / units, upper / units)} if problem.limits else None
+    loss = LeastSquares(lambda x: residuals(x * units))
+    result = minimize(LevenbergMarquardt(), loss, start / units, bounds=bounds)
+    x = result.params * units
 
     final, jacobian = value_and_jacobian(plain_residuals, x)
     if problem.robust is not None:
@@ -165,12 +204,11 @@ def _fitted(problem: _Problem) -> _Found:
         final = loss.residuals(final)
     spread = spread_of_residuals(jacobian, is_held=(x <= lower) | (x >= upper))
 
-    omitted = jnp.sum(~is_kept, dtype=jnp.int32)
     dof = final.size - omitted * _parts(y) - spread.rank
     chi2 = final @ final
-    if problem.sigma is None:
-        spread = spread.scaled_by_scatter(final, dof)
-        chi2 *= (sigma**2).astype(chi2.dtype)
+    if size is not None:
+        spread = spread.scaled_by_scatter(safe_sqrt(chi2), dof)
+        chi2 *= (size**2).astype(chi2.dtype)
     # Short of a minimum, the curvature says nothing about the errors.
     spread = spread._replace(root=spread.root * jnp.where(result.converged, 1, jnp.nan))
 
@@ -189,16 +227,11 @@ def _fitted(problem: _Problem) -> _Found:
     )
 
 
-def _sigma(problem: _Problem, y: Array, is_kept: Array) -> Array:
-    """What the residuals are divided by."""
-    if problem.sigma is not None:
-        sigma = jnp.where(problem.sigma > 0, widened(problem.sigma), jnp.nan)
-        return jnp.where(is_kept, jnp.broadcast_to(sigma, y.shape), 1)
-    if problem.robust is not None:
-        return jnp.ones((), y.real.dtype)
-    # The squares of data in physical units may be beyond the range of float32.
-    size = jax.lax.stop_gradient(jnp.max(abs(y)))
-    return jnp.where(size > 0, size, 1)
+def _units(start: Vector) -> Vector:
+    """1, or a power of 2 for a parameter whose square would come near the ends of the dtype."""
+    _, exponents = jnp.frexp(jax.lax.stop_gradient(start))
+    is_extreme = abs(exponents) > jnp.finfo(start.dtype).maxexp // 4
+    return jnp.ldexp(jnp.ones_like(start), jnp.where(is_extreme, exponents - 1, 0))
 
 
 def _parts(y: Array) -> int:
@@ -230,7 +263,7 @@ def _check_enough_points(y: Array, unknowns: int) -> None:
 
 def _check_start(problem: _Problem, names: tuple[str, ...]) -> None:
     """Raise if it was the start that ended the run."""
-    is_kept = ~np.isnan(problem.y)
+    is_kept = problem.targets.is_kept
 
     def predictions(x: Vector) -> Vector:
         return as_vector(problem.model(as_tree(x, problem.start), problem.frozen)[is_kept])

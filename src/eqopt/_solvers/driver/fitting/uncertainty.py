@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ...._math import Named, Tree, is_traced, show, widened
+from ...._math import Named, Tree, is_traced, norm, show, widened
 from ...._math.derivatives import gradient_of, has_forward_mode, highest_precision
 from ...._math.vector import Matrix, as_tree, as_vector
 from ...._model.selectors import Selector
@@ -95,7 +95,7 @@ def _of_residuals(loss: TracedLoss, params: Named) -> Spread:
     x = as_vector(params)
     residuals, jacobian = Residuals(loss.terms, params).with_jacobian(x)
     spread = spread_of_residuals(jacobian, jnp.zeros(x.size, bool))
-    return spread.scaled_by_scatter(residuals, residuals.size - spread.rank)
+    return spread.scaled_by_scatter(norm(residuals)[0], residuals.size - spread.rank)
 
 
 def _of_likelihood(loss: TracedLoss, params: Named) -> Spread:
