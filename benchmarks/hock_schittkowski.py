@@ -41,10 +41,14 @@ class Problem:
         return self.source.objective(x, self.source.args)
 
     def equal(self, x: Array) -> Array:
-        return ravel_pytree(self.source.constraint(x)[0])[0].astype(float)
+        return ravel_pytree(self._constraints(x)[0])[0].astype(float)
 
     def at_most(self, x: Array) -> Array:
-        return -ravel_pytree(self.source.constraint(x)[1])[0].astype(float)
+        return -ravel_pytree(self._constraints(x)[1])[0].astype(float)
+
+    def _constraints(self, x: Array) -> tuple:
+        has_only_bounds = not hasattr(self.source, "constraint")
+        return (None, None) if has_only_bounds else self.source.constraint(x)
 
 
 class Outcome(NamedTuple):
@@ -101,7 +105,7 @@ def main() -> None:
     jax.config.update("jax_disable_most_optimizations", True)  # nearly all the time is compilation
     import sif2jax  # its problems make arrays, so it must come after the settings
 
-    sources = {x.name: x for x in sif2jax.constrained_minimisation_problems}
+    sources = {x.name: x for x in sif2jax.problems}
     names = names or [name for name in sources if re.fullmatch(r"HS\d+", name)]
     print(f"{'':8}{'listed':>16}{'eqopt':>18}{'SLSQP':>18}")
     by_listed, by_best = np.zeros(2, int), np.zeros(2, int)

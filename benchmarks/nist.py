@@ -266,7 +266,6 @@ def main() -> None:
         parser.error(f"{folder} lacks {missing[0]}.dat; --help says where to get the files.")
     jax.config.update("jax_enable_x64", True)
     if options.errors:
-        jax.config.update("jax_disable_most_optimizations", True)  # the time is all compilation
         return show_digits(folder)
 
     def show(label: str, cells: Iterable[object]) -> None:

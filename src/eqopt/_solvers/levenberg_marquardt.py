@@ -130,7 +130,7 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
 
         is_flat = model.is_sound & jnp.all(model.gradient == 0)
         found = trial.found | is_flat
-        has_ended = is_flat | (model.is_final & (trial.is_blind | ~trial.found))
+        has_ended = is_flat | trial.is_last | (model.is_final & ~trial.found)
         # The radius of a final step is in other units, so the next step chooses its own.
         radius = jnp.where(trial.found & ~model.is_final, trial.radius, 0)
         rule = self.evolve(
@@ -156,7 +156,7 @@ class _Trial(NamedTuple):
     radius: Scalar  # for the next trial
     number: Count
     found: Flag
-    is_blind: Flag  # rounding hides the change of the loss
+    is_last: Flag  # rounding hides what is left to gain, in units that hide no direction
     is_going: Flag
 
 
@@ -227,6 +227,11 @@ class _Search:
         promised = foreseen * model.unit * model.unit
         is_converging = (landing.fall >= -model.noise) & (promised < 0.9 * rule._foreseen)
         is_enough = (landing.fall > _ENOUGH * foreseen) | (is_blind & is_converging)
+        is_last = is_blind & model.is_final
+        if step.inverse is None:
+            # Products are always in such units, and too dear to spend on what the loss hides.
+            is_last |= is_blind & ~jnp.asarray(step.is_damped)
+            is_enough &= ~is_last
         found = is_enough & (foreseen > 0) & jnp.any(landing.x != model.x)
 
         is_good = landing.fall > _GOOD * foreseen
@@ -237,7 +242,7 @@ class _Search:
         number = last.number + 1
         is_going = ~found & ~is_blind & (number < rule.max_steps)
         value = landing.squares * model.unit * model.unit
-        return _Trial(landing.x, value, promised, radius, number, found, is_blind, is_going)
+        return _Trial(landing.x, value, promised, radius, number, found, is_last, is_going)
 
     def _best_landing(
         self, step: Step, acceleration: Vector, is_wanted: Flag, aim: Scalar

@@ -38,6 +38,11 @@ from .result import Curve, Fit
 from .robust import ROBUST_LOSSES
 from .unknowns import Unknowns
 
+_MOST_POINTS_OF_A_SMALL_FIT = 10_000
+_QUICK_COMPILATION: dict[str, Any] = {}
+if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
+    _QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+
 
 def fit(
     f: Callable[[Tree, Any], ArrayLike],
@@ -101,7 +106,7 @@ def fit(
         problem = _Problem(
             model, unknowns.free, unknowns.frozen, _targets(data, robust), limits, robust
         )
-        found = _fitted(problem)
+        found = _compiled_for(problem)(problem)
     if not is_traced(found.status) and int(found.status) == Status.NONFINITE:
         _check_start(problem, names)
 
@@ -174,7 +179,14 @@ class _Found(NamedTuple):
     spread: Spread
 
 
-@jax.jit
+def _compiled_for(problem: _Problem) -> Callable[[_Problem], _Found]:
+    """A lone small fit runs in a millisecond, so its first call is nearly all compilation."""
+    is_small = problem.targets.y.size <= _MOST_POINTS_OF_A_SMALL_FIT
+    # Only the outermost jit may choose how it is compiled.
+    is_outermost = not is_traced((problem, jnp.zeros(())))
+    return _quickly_compiled if is_small and is_outermost else _fully_compiled
+
+
 def _fitted(problem: _Problem) -> _Found:
     # One vector in place of many scalars makes the program far quicker to compile.
     start = as_vector(problem.start)
@@ -225,6 +237,10 @@ def _fitted(problem: _Problem) -> _Found:
         status=result.status,
         spread=spread,
     )
+
+
+_fully_compiled = jax.jit(_fitted)
+_quickly_compiled = jax.jit(_fitted, compiler_options=_QUICK_COMPILATION)
 
 
 def _units(start: Vector) -> Vector:
