@@ -50,7 +50,7 @@ class DoGState(TypedDict):
 
 
 class AbstractDoG(AbstractTreeRule[DoGState]):
-    """SGD at a learning rate made of the farthest distance from the start and the sum of squares."""
+    """SGD that steps by the farthest distance from the start, over a root sum of squares."""
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
