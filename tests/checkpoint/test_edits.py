@@ -137,3 +137,21 @@ def test_orbax_takes_a_state_dict_with_an_empty_parameter(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "opt", fresh.state_dict())
     assert eqx.tree_equal(fresh.load_state_dict(restored), opt)
+
+
+def test_a_preconditioner_is_not_resumed_under_other_axes(tmp_path):
+    params = {"w": jnp.eye(2)}
+
+    def start(rule, axes, **options):
+        return rule(0.1).init(params, axes={"w": axes}, **options)
+
+    old = eqx.tree_at(lambda opt: opt.count, start(eqopt.Shampoo, "out in"), jnp.int32(1))
+    eqopt.save(tmp_path / "run", old)
+    with pytest.raises(TypeError, match="the file has out in, `like` has in out"):
+        eqopt.load(tmp_path / "run", start(eqopt.Shampoo, "in out"))
+    with pytest.raises(ValueError, match="same name, shape, axes"):
+        start(eqopt.Shampoo, "in out", carry=old)
+
+    # A plain momentum means the same under either reading.
+    eqopt.save(tmp_path / "run", start(eqopt.Muon, "out in"))
+    assert eqopt.load(tmp_path / "run", start(eqopt.Muon, "in out")).count == 0

@@ -35,6 +35,7 @@ LOOKUPS = {
     "fixed rows too": lambda table, ids: table[:6] * table[ids] + table[3],
     "take": lambda table, ids: jnp.take(table, ids, axis=0, fill_value=0),
     "clip": lambda table, ids: table.at[ids].get(mode="clip"),
+    "unsigned": lambda table, ids: table.at[ids.astype(jnp.uint32)].get(mode="clip"),
     "entries": lambda table, ids: table[ids[:, None], jnp.array([0, 2, 2, -1])],
     "twice, in jit": jax.jit(lambda table, ids: table[ids] * table[ids[::-1]]),
     "checkpoint": jax.checkpoint(lambda table, ids: jnp.sin(table[ids])),

@@ -340,7 +340,7 @@ class Training(RuleBasedStateMachine):
         stack, (waiting, _) = set(self.model.stack), self.model.shared["accumulate"]
         has_rates_by_entry = "rates" in stack and "b" not in self.frozen
         if stack & {"ema", "lookahead", "project"} or has_rates_by_entry or waiting:
-            with pytest.raises(TypeError, match="PyTorch (has|allows)"):
+            with pytest.raises(TypeError, match=r"PyTorch (has|allows)"):
                 eqopt.export_torch_state(self.opt, list(SHAPES))
             return
         state_dict = eqopt.export_torch_state(self.opt, list(SHAPES))

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Set
 from typing import Any, NotRequired, TypedDict
 
+from .._engine.leaves import axes_behind_slots
 from .._model.selectors import Selection
 from .._protocol.component import Component, setup_of
 from .._protocol.fields import arguments, is_labelled, is_static
@@ -19,17 +20,22 @@ class Description(TypedDict):
     options: dict[str, str]  # static fields, and the classes of schedules and projections
     parameters: dict[str, str]  # a checksum of the names that each component trains
     hyperparameters: list[str]  # which keys are settings, and not state
+    axes: NotRequired[dict[str, str]]  # by prefix and parameter, those that slots depend on
     constructed: NotRequired[dict[str, Any]]  # the fingerprint, by setting
 
 
 def describe(outermost: Component, also: Set[str] = frozenset()) -> Description:
     """`also` is added to every set of parameters."""
-    classes, options, parameters = {}, {}, {}
+    classes, options, parameters, axes = {}, {}, {}, {}
     for prefix, component in components(outermost):
         classes[prefix] = type(component).__name__
         parameters[prefix] = _checksum(setup_of(component).trainable.keys() | also)
         options |= {key: _text(value, also) for key, value in _options(component, prefix)}
+        for name in setup_of(component).trainable:
+            if text := axes_behind_slots(component, name):
+                axes[prefix + name] = text
     return {
+        "axes": axes,
         "classes": classes,
         "options": options,
         "parameters": parameters,
@@ -52,6 +58,7 @@ def is_description(found: Any) -> bool:
     texts = list(found["hyperparameters"])
     for section in ("classes", "options", "parameters"):
         texts += found[section].values()
+    texts += found.get("axes", {}).values()
     has_containers = isinstance(found["hyperparameters"], list) and isinstance(
         found.get("constructed", {}), dict
     )

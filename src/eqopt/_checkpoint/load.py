@@ -19,6 +19,8 @@ from .plain import loaded_values
 from .restore import restored
 from .trees import Place, is_optimizer, places_of
 
+_Section = Literal["classes", "options", "parameters", "axes"]
+
 _BUILD_ALIKE = "Build `like` as the saved run built its model and optimizer, init included."
 _CHOOSE = (
     'Pass hyperparameters="saved" to go on with those of the file, or hyperparameters="current" '
@@ -90,6 +92,7 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
             )
     # This comes last, since the slots have by now named the parameters that differ.
     comparison.require_same("parameters", _BUILD_ALIKE)
+    comparison.require_same("axes", "Give init the axes that the saved run had, with axes=.")
     return treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
 
 
@@ -111,17 +114,18 @@ class _Comparison:
                 saved[name], optimizers[name], version
             )
 
-    def require_same(self, section: Literal["classes", "options", "parameters"], fix: str) -> None:
+    def require_same(self, section: _Section, fix: str) -> None:
         def texts(descriptions: dict[str, Description]) -> dict[str, str]:
             found = {}
             for name, description in descriptions.items():
-                for key, text in description[section].items():
+                for key, text in description.get(section, {}).items():
                     found[f"{name}/{key}".rstrip("/")] = text
             return found
 
         theirs, ours = texts(self._saved), texts(self._current)
         # An option that the file lacks is newer than it, or is that of a replaced schedule.
-        keys = theirs if section == "options" else theirs | ours
+        # Likewise old files do not say by which axes their state was made.
+        keys = theirs if section in ("options", "axes") else theirs | ours
         lines = [
             f"{key}: the file has {theirs.get(key, 'none')}, `like` has {ours.get(key, 'none')}"
             for key in keys

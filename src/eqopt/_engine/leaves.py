@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._math import cast, is_inexact_array, is_real, real_dtype
-from .._protocol.component import Component, setup_of
+from .._protocol.component import Component, overrides, setup_of
 from .._protocol.fields import altered, arguments, is_labelled, is_selector, tracked_keys
 from .._protocol.hyper import domains
 from .._protocol.leaf import Leaf
@@ -21,6 +21,17 @@ def leaf_of(component: Component, name: str, count: Any = None) -> Leaf:
     decays = "no_decay" not in selectors
     seed = seed_of(component, name)
     return Leaf(count, parameter.role, parameter.axes, decays, selectors=selectors, seed=seed)
+
+
+def axes_behind_slots(component: Component, name: str) -> str | None:
+    """The reading of a parameter's axes that its slots depend on, if they depend on any."""
+    if not overrides(component, "axes_of"):
+        return None
+    setup = setup_of(component)
+    if all(spec.shape == setup.trainable[name].shape for spec in setup.specs[name].values()):
+        return None  # a momentum, which is the same however the axes are read
+    axes = component.axes_of(leaf_of(component, name))
+    return None if axes is None else str(axes)
 
 
 def selectors_picking(component: Component, name: str) -> tuple[str, ...]:

@@ -182,6 +182,11 @@ def _added_to(earlier: _Carried, value: _Value) -> list[Rows] | None:
 Terms = tuple[Rows | _Carried, ...] | None
 
 
+def _signed(indices: Array, length: int) -> Array:
+    """In the default integer type. An index beyond the table stays beyond it, and does not wrap."""
+    return jnp.minimum(indices, min(length, jnp.iinfo(indices.dtype).max)).astype(int)
+
+
 def _broadcast(params: dict[str, Any], operand: _Value, *_: _Value) -> Terms:
     return () if operand.terms == () else None
 
@@ -215,7 +220,7 @@ def _scatter_add(params: dict[str, Any], table: _Value, where: _Value, updates: 
 
     length, *row_shape = table.array.shape
     component = dims.scatter_dims_to_operand_dims.index(0)
-    rows = indices[..., component].astype(int).ravel()
+    rows = _signed(indices[..., component].ravel(), length)
     if params["mode"] == lax.GatherScatterMode.CLIP:
         rows = jnp.clip(rows, 0, length - 1)
     rows = jnp.where((rows >= 0) & (rows < length), rows, length)
@@ -238,7 +243,7 @@ def _update_slice(params: dict[str, Any], table: _Value, update: _Value, *starts
     first, *others = (jnp.asarray(start.array) for start in starts)
     zeros = jnp.zeros((count, *row_shape), table.array.dtype)
     values = lax.dynamic_update_slice_p.bind(zeros, update.array, jnp.zeros_like(first), *others)
-    return (Rows(jnp.clip(first.astype(int), 0, length - count) + jnp.arange(count), values),)
+    return (Rows(jnp.clip(_signed(first, length), 0, length - count) + jnp.arange(count), values),)
 
 
 def _pad(params: dict[str, Any], operand: _Value, padding: _Value) -> Terms:

@@ -126,6 +126,14 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         return None
 
     @hook
+    def axes_of(self, leaf: Leaf) -> Axes | None:
+        """The axes by which it reads a parameter, if its slots would be wrong under others.
+
+        `load` and `carry` then refuse slots that were made under other axes.
+        """
+        return None
+
+    @hook
     def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
         """Take over the tracked fields of `old`, in `init(carry=)`.
 

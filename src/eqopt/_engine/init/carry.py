@@ -18,6 +18,7 @@ from ..._protocol.nesting import components, is_component, map_components, tags_
 from ..._protocol.settings import Kind, kind_of
 from ..._state.codecs import Held
 from ..._state.plan import decode, encode, recode
+from ..leaves import axes_behind_slots
 from ..step.sparse import has_independent_rows
 from .changes import checked_rows, new_names, slots_follow_rows, with_rows
 
@@ -184,8 +185,8 @@ class _Transfer:
             loss = _Loss(f"{owner}'s state", fix)
         else:
             fix = (
-                "It fits only the same name, shape and kind of rule. See eqopt.Carry's rename "
-                "and rows, and eqopt.import_optax_state."
+                "It fits only the same name, shape, axes and kind of rule. See eqopt.Carry's "
+                "rename and rows, and eqopt.import_optax_state."
             )
             loss = _Loss(f"{owner}'s state", fix)
         self._losses[loss].append(old_name)
@@ -222,6 +223,9 @@ class _Transfer:
         if is_complex(before.dtype) != is_complex(now.dtype) or old.keys() != specs.keys():
             return None
         if rows is not None and not slots_follow_rows(component, name):
+            return None
+        old_axes = axes_behind_slots(self._old[source.prefix], source.old_name)
+        if old_axes != axes_behind_slots(component, name):
             return None
 
         slots = {}

@@ -12,7 +12,7 @@ from ..._protocol.component import AnyComponent, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
 from ..checks import read_model
-from . import driver, replicas, sparse
+from . import driver, replicas, sparse, variables
 from .objective import LossCall, Objective, with_aux
 from .phases import StepOptions, loss_scale
 from .replicas import Inputs
@@ -29,7 +29,9 @@ def descend(
     model, named = read_model(optimizer, params)
     start = {name: jnp.asarray(named[name]) for name in layout.trainable}
     named |= start
-    objective = Objective.of(call, model, layout, start, loss_scale(optimizer))
+    mutable = variables.mutable_paths(model, layout)
+    own_call = variables.recording(call, mutable) if mutable else call
+    objective = Objective.of(own_call, model, layout, start, loss_scale(optimizer))
     objective = replicas.with_mean_loss(optimizer, objective)
 
     rows = {}
@@ -45,6 +47,9 @@ def descend(
         (value, aux), grads, rows = with_row_gradients(objective.raw_value_and_grad, start, tables)
     else:
         (value, aux), grads = objective.raw_value_and_grad(start)
+    if mutable and known is None:
+        aux, changes = aux
+        model = Flat(model.rebuild(changes))
 
     optimizer = sharding.following(optimizer, named)
     options = StepOptions(model.structure, is_scaled=known is None, is_eager=not is_traced(start))
