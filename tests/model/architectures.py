@@ -588,6 +588,24 @@ def reparameterised(p):
     return x @ jax.nn.softplus(p["positive"]) @ p["head"]
 
 
+@architecture(
+    w=matrix(D, 3 * K),
+    q_bias=bias(K),
+    v_bias=bias(K),
+    masked=bias(3 * K),
+    gain=gain(3 * K),
+    folded_gain=gain(3 * K),
+    folded_shift=bias(3 * K),
+    head=head(3 * K, V),
+)
+def computed_vectors(p):
+    constant = np.ones(3 * K, np.float32)
+    x = X @ p["w"] + jnp.concatenate([p["q_bias"], jnp.zeros(K), p["v_bias"]])
+    x = x * (jnp.ones(3 * K) + p["gain"]) + p["masked"] * constant
+    factor = p["folded_gain"] * lax.rsqrt(constant)
+    return (x * factor + (p["folded_shift"] - constant * factor)) @ p["head"]
+
+
 MLP = {"gain": gain(D), "first": matrix(F, D, axes="out in"), "bias": bias(F)}
 MLP |= {"head": head(1, F, axes="out in"), "offset": bias(1)}
 

@@ -18,6 +18,7 @@ class Outlook:
     Attributes:
         is_read: The function's results depend on it.
         has_gradient: They do so by a way without a `stop_gradient`.
+        is_only_broadcast: All that is done with it is to give it more axes.
         precedes_product: Some matrix product depends on it.
         meets_weight: Its next matrix product is with what is certainly a weight.
     """
@@ -25,6 +26,7 @@ class Outlook:
     def __init__(self, graph: Graph, parameters: Iterable[Node]):
         self.is_read = _ancestors(graph.results)
         self.has_gradient = _ancestors(graph.results, stop_at={"stop_gradient"})
+        self.is_only_broadcast = _only_broadcast(graph)
 
         weights = _certain_weights(graph, parameters)
         beside_weight, beside_other = [], []
@@ -55,6 +57,13 @@ def _ancestors(nodes: Iterable[Node], stop_at: Collection[str] = ()) -> set[Node
         if node.next_value is not None:
             waiting.append(node.next_value)
     return found
+
+
+def _only_broadcast(graph: Graph) -> set[Node]:
+    broadcast, otherwise = set(), set(graph.results)
+    for step in graph.steps:
+        (broadcast if step.name == "broadcast_in_dim" else otherwise).update(step.inputs)
+    return broadcast - otherwise
 
 
 def _certain_weights(graph: Graph, parameters: Iterable[Node]) -> set[Node]:

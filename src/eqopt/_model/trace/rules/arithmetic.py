@@ -172,14 +172,18 @@ def _is_number(value: Value) -> bool:
 def _is_still_a_weight(
     op: Operation, weights: list[Value], data: list[Value], hows: Sequence[How]
 ) -> bool:
-    """Whether a matrix is only being scaled, masked, padded or added to a constant one."""
-    matrices = [view for weight in weights for view in weight.views if len(view.axes) > 1]
-    if not matrices:
-        return False
-    if not any(x.spans for x in data):
+    """Whether it is only being scaled, masked, padded or added to a constant of its own shape."""
+    is_matrix = any(len(view.axes) > 1 for weight in weights for view in weight.views)
+    if is_matrix and not any(x.spans for x in data):
         return True
     constants = {Kind.UNIFORM} if How.JOINED in hows else {Kind.UNIFORM, Kind.CONSTANT}
-    return op.makes_a_matrix and all(x.kind in constants for x in data)
+    if not all(x.kind in constants for x in data):
+        return False
+    if is_matrix:
+        return op.makes_a_matrix
+    # A vector that has yet to be repeated for each example has not met the data.
+    is_repeated_later = op.step.outputs[0] in op.outlook.is_only_broadcast
+    return len(op.shape) == 1 and (is_repeated_later or How.JOINED in hows)
 
 
 def _combined_views(operands: Sequence[Value], hows: Sequence[How]) -> tuple[View, ...]:
