@@ -48,6 +48,7 @@ nav:
       - Recipes: recipes.md
       - Roles and axes: models.md
       - Fine-tuning: fine_tuning.md
+      - Large batches and accelerators: large_batches.md
       - Large embedding tables: embeddings.md
       - Diagnosing a run: diagnosing.md
       - Schedules: schedules.md

@@ -471,3 +471,45 @@ def test_errors_name_their_cause(loss, args, message):
 def test_a_sum_of_squares_is_refused():
     with pytest.raises(TypeError, match="is a sum"):
         microbatched(eqopt.LeastSquares(errors), 4)
+
+
+def test_a_list_of_targets_is_cut_and_a_column_of_names_is_left_alone():
+    def loss(w, batch, y, weights):
+        return weights[0] * mean_error(w, batch["x"], jnp.asarray(y))
+
+    batch = {"x": X, "name": np.array(list("abcdefghijkl"))}
+    found = microbatched(loss, 1)(W, batch, Y.tolist(), [2.0, 3.0])
+    assert_close(found, 2 * mean_error(W, X, Y), 1e-5)
+
+
+def test_a_closed_over_key_may_not_give_each_micro_batch_the_same_noise():
+    key = jax.random.key(0)
+
+    def noisy(shape_of):
+        return jax.jit(lambda w, x: jnp.mean(x * jax.random.normal(key, shape_of(x))))
+
+    with pytest.raises(TypeError, match="closes over"):
+        microbatched(noisy(jnp.shape), 4)(W, X)
+    common = noisy(lambda x: (1, 3))
+    assert_close(microbatched(common, 4)(W, X), common(W, X), 1e-6)
+
+
+def test_the_state_of_a_flax_module_goes_from_one_micro_batch_to_the_next(lenient):
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+    def network():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+
+    def loss(model, x):
+        y = model(x)
+        return jnp.mean(y**3), y
+
+    def statistics(model):
+        return jax.tree.leaves(nnx.state(model, (nnx.BatchStat, nnx.RngCount)))
+
+    by_hand, model = network(), network()
+    expected = jnp.concatenate([nnx.jit(loss)(by_hand, x)[1] for x in (X[:6], X[6:])])
+    small = microbatched(loss, 6, has_aux=True)
+    model, _, (_, y) = eqopt.SGD(0.1).init(model).descend(small, model, X, has_aux=True)
+    assert_close((y, statistics(model)), (expected, statistics(by_hand)), 1e-5)

@@ -37,7 +37,7 @@ class Arguments:
     """
 
     def __init__(self, loss_fn: Callable[..., Any], args: tuple, kwargs: dict, in_axes: PyTree):
-        found, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_state)
+        found, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_whole)
         self._leaves = [leaf for _, leaf in found]
         # These three are by position among the leaves.
         self._batch_axes: dict[int, int] = {}
@@ -46,8 +46,9 @@ class Arguments:
 
         lengths = {}
         axes = _axis_of_each_leaf(loss_fn, args, kwargs, in_axes)
-        for i, ((path, leaf), axis) in enumerate(zip(found, axes, strict=True)):
-            if not is_array(leaf):
+        self._leaves = _with_lists_as_arrays(self._leaves, axes)
+        for i, ((path, _), leaf, axis) in enumerate(zip(found, self._leaves, axes, strict=True)):
+            if not is_array(leaf) or _is_text(leaf):
                 continue
             name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
             if axis is not None and leaf.ndim > 0:
@@ -97,6 +98,33 @@ class Arguments:
         return function(*args, **kwargs)
 
 
+def _is_whole(x: object) -> bool:
+    return is_state(x) or _is_list_of_numbers(x)
+
+
+def _is_list_of_numbers(x: object) -> bool:
+    if not isinstance(x, list) or not x:
+        return False
+    return all(isinstance(item, numbers.Number) or _is_list_of_numbers(item) for item in x)
+
+
+def _is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
+
+
+def _with_lists_as_arrays(leaves: list[Any], axes: list[Any]) -> list[Any]:
+    """A list with an item for each example is a part of the batch. Any other list is shared."""
+    lengths = set()
+    for leaf, axis in zip(leaves, axes, strict=True):
+        if is_array(leaf) and isinstance(axis, int) and -leaf.ndim <= axis < leaf.ndim:
+            lengths.add(leaf.shape[axis])
+    converted = []
+    for leaf, axis in zip(leaves, axes, strict=True):
+        is_batch = axis == 0 and _is_list_of_numbers(leaf) and lengths <= {len(leaf)}
+        converted.append(np.asarray(leaf) if is_batch else leaf)
+    return converted
+
+
 def _axis_of_each_leaf(
     loss_fn: Callable[..., Any], args: tuple, kwargs: dict, in_axes: PyTree
 ) -> list[Any]:
@@ -113,7 +141,7 @@ def _axis_of_each_leaf(
     axes = []
 
     def spread(axis: Any, subtree: PyTree) -> None:
-        axes.extend([axis] * len(jax.tree.leaves(subtree, is_leaf=is_state)))
+        axes.extend([axis] * len(jax.tree.leaves(subtree, is_leaf=_is_whole)))
 
     try:
         jax.tree.map(spread, (of_args, of_kwargs), (args, kwargs), is_leaf=lambda x: x is None)

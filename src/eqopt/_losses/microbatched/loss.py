@@ -7,14 +7,17 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..._math import divide, is_real, is_whole, show, widened
 from ..least_squares import LeastSquares
 from .accumulation import accumulate
 from .arguments import Arguments, Pieces
+from .noise import check_noise
 from .results import joined_aux
 from .tracing import trace
+from .variables import Variables
 
 
 def microbatched(
@@ -66,12 +69,26 @@ def microbatched(
         runs = arguments.cut(int(size))
         shares = _shares(arguments, runs, weight)
         traces = [trace(loss_fn, model, arguments, run, has_aux) for run in runs]
+
+        def whole_batch() -> Jaxpr:
+            (run,) = arguments.cut(arguments.length)
+            return trace(loss_fn, model, arguments, run, has_aux).jaxpr
+
+        check_noise(traces[0].jaxpr, whole_batch)
         outputs = accumulate(traces, runs, shares, is_weighted=weight is not None)
+
+        variables, last_states = Variables(model), outputs.extras.states[len(arguments.states) :]
+        for i in traces[0].updated:
+            variables.mutable[i][...] = last_states[i][...]
 
         value = outputs.value.astype(traces[0].loss_dtype)
         if not has_aux:
             return value
-        whole = functools.partial(arguments.outline, on_model)
+
+        def on_copy(*args: Any, **kwargs: Any) -> Any:
+            return loss_fn(variables.copy_of_model(), *args, **kwargs)
+
+        whole = functools.partial(arguments.outline, on_copy)
         return value, joined_aux(traces, shares, outputs, whole)
 
     return loss

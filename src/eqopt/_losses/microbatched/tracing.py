@@ -19,6 +19,7 @@ from ..._engine.step.objective import with_aux
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
 from .arguments import Arguments, Pieces, is_state
+from .variables import Variables
 
 
 class Returned(NamedTuple):
@@ -54,6 +55,7 @@ class Trace(NamedTuple):
         states: The states for the first micro-batch.
         outline: The shapes and dtypes of its outputs.
         aux: How to rebuild `aux`.
+        updated: Which of the model's variables the loss updates. They follow the other states.
     """
 
     jaxpr: Jaxpr
@@ -61,6 +63,7 @@ class Trace(NamedTuple):
     states: list[eqx.nn.State]
     outline: Returned
     aux: Aux
+    updated: list[int]
 
     @property
     def loss_dtype(self) -> Any:
@@ -92,9 +95,17 @@ def _record(
     model: PyTree,
 ) -> Trace:
     layouts: list[Aux] = []
+    variables, updated = Variables(model), []
+    first_states = [*arguments.states, *variables.mutable]
 
     def on_piece(piece: list[Array], states: list) -> Returned:
-        returned = arguments.call(functools.partial(loss_fn, model), piece, states)
+        given, copies = states[: len(arguments.states)], states[len(arguments.states) :]
+        before = [jax.tree.leaves(variable) for variable in copies]
+        on_model = functools.partial(loss_fn, variables.model_with(copies))
+        returned = arguments.call(on_model, piece, given)
+        for i, leaves in enumerate(before):
+            if any(map(operator.is_not, leaves, jax.tree.leaves(copies[i]))):
+                updated.append(i)
         loss, aux = with_aux(returned, has_aux)
         _check_loss(loss)
         layout, arrays, new_states = _taken_apart(aux, arguments.states)
@@ -102,8 +113,8 @@ def _record(
         new_states = [new_states.get(i, old) for i, old in enumerate(states)]
         return Returned(jnp.asarray(loss), arrays, new_states)
 
-    closed, outline = jax.make_jaxpr(on_piece, return_shape=True)(example, arguments.states)
-    return Trace(closed.jaxpr, list(closed.consts), arguments.states, outline, layouts[0])
+    closed, outline = jax.make_jaxpr(on_piece, return_shape=True)(example, first_states)
+    return Trace(closed.jaxpr, list(closed.consts), first_states, outline, layouts[0], updated)
 
 
 def _taken_apart(aux: PyTree, given: list[eqx.nn.State]) -> tuple[Aux, list, dict[int, Any]]:

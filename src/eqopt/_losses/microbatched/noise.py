@@ -1,0 +1,44 @@
+"""Refuse a loss that would draw the same noise for the examples of every micro-batch."""
+
+from collections.abc import Callable
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from ..._math.jaxprs import equations_within
+
+
+def check_noise(microbatch: Jaxpr, whole_batch: Callable[[], Jaxpr]) -> None:
+    """Noise from a key that no argument supplies is fine only if it is the same for all examples.
+
+    Both jaxprs take the batch, its keys and its states as their inputs.
+    """
+    shapes = _shapes_of_fixed_noise(microbatch)
+    if shapes and shapes != _shapes_of_fixed_noise(whole_batch()):
+        raise TypeError(
+            "The loss draws noise for each example from a key that it closes over, so every "
+            "micro-batch would get the same noise. Pass the key as an argument after the model, "
+            "and microbatched will split it."
+        )
+
+
+def _shapes_of_fixed_noise(jaxpr: Jaxpr, varying: set[Var] | None = None) -> list[tuple[int, ...]]:
+    """The shape of each draw whose key depends on none of the `varying` inputs."""
+    varying = set(jaxpr.invars) if varying is None else varying
+    shapes = []
+    for equation in jaxpr.eqns:
+        flags = [isinstance(atom, Var) and atom in varying for atom in equation.invars]
+        if equation.primitive.name == "jit":
+            inner = equation.params["jaxpr"].jaxpr
+            inputs = {var for var, varies in zip(inner.invars, flags, strict=True) if varies}
+            shapes += _shapes_of_fixed_noise(inner, inputs)
+        elif not any(flags):
+            shapes += _shapes_of_draws(jaxpr, equation)
+        if any(flags):
+            varying.update(equation.outvars)
+    return shapes
+
+
+def _shapes_of_draws(jaxpr: Jaxpr, equation: JaxprEqn) -> list[tuple[int, ...]]:
+    within = equations_within(jaxpr.replace(eqns=[equation]))
+    draws = (x for x in within if x.primitive.name in ("random_bits", "random_split"))
+    return [getattr(draw.outvars[0].aval, "shape", ()) for draw in draws]
