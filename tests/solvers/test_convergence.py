@@ -36,6 +36,24 @@ def test_a_gaussian_in_si_units(solver, x64):
 
 
 @slow
+def test_two_lines_on_a_slope_in_si_units(x64):
+    wavelength = np.linspace(587.8e-9, 590.8e-9, 150)
+
+    def spectrum(p):
+        def line(centre, height, width):
+            return height * jnp.exp(-(((wavelength - centre) / width) ** 2) / 2)
+
+        return line(*p[:3]) + line(*p[3:6]) + p[6] + p[7] * (wavelength - 589.3e-9)
+
+    truth = np.array([589.6e-9, 2000, 1.9e-10, 589e-9, 4000, 1.9e-10, 3000, 2e11])
+    start = np.array([589.7e-9, 1000, 1e-10, 588.9e-9, 1000, 1e-10, 2000, 0])
+    loss = LeastSquares(lambda p: spectrum(p) - spectrum(truth))
+    result = minimize(LevenbergMarquardt(), loss, start)
+    assert result.converged
+    np.testing.assert_allclose(abs(result.params), truth, 1e-8)
+
+
+@slow
 def test_a_minimum_of_zero_at_zero_and_large_problems_in_uneven_units(x64):
     curvatures = np.linspace(1, 1000, 1000)
 

@@ -46,10 +46,11 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
     \theta \leftarrow \theta + v + a / 2$$
 
     The damping $\lambda$ keeps $|D v|$ within a radius, which follows how well the linear
-    model foresees the loss. $D$ is 1, except for parameters to which the residuals are far
-    less sensitive than to the others. An undamped $v$ takes its length from the loss's true
-    curvature, and a trial that falls short is corrected once more, from its own residuals. A
-    step retries until a trial is accepted.
+    model foresees the loss. $D$ is 1, unless the parameters' units are far apart, when it follows
+    the norms of the columns of $J$. The last steps always use those norms, so that no units can
+    hide a way down. An undamped $v$ takes its length from the loss's true curvature, and a trial
+    that falls short is corrected once more, from its own residuals. A step retries until a trial
+    is accepted.
 
     It takes the Jacobian in forward or reverse mode, by its shape and by what the residuals
     allow, and point by point for `LeastSquares.pointwise`. It does not hold one of over $10^8$

@@ -12,6 +12,8 @@ from ..._math.derivatives import Linearized, linearized, probe, row_norms
 from ..._math.vector import LARGEST_MATRIX, Matrix, Vector, column_norms
 from .trust_region import AbstractJacobian, HeldJacobian, JacobianProducts
 
+_MOST_WITH_OWN_UNITS = 64  # parameters. More are taken to be the weights of a network.
+_UNEVEN = 6e-6  # a ratio of two columns' norms that is put down to their units
 _MOST_WORK = 3e11  # rows * columns * min(rows, columns), which is the cost of an SVD
 
 
@@ -57,7 +59,10 @@ def model_of_matrix(
     is_sound = jnp.isfinite(jnp.sum(norms) + squares)
 
     noise = _noise(squares, (abs(residuals) @ abs(matrix)) @ abs(x) / unit)
-    scale, is_final = _scale(norms / unit, largest / unit, history, noise * unit**2)
+    is_final = _has_ended(history, noise * unit**2)
+    # With cautious units the SVD may miss a direction. The last steps use units that hide none.
+    scale = jnp.where(is_final, norms / unit, _cautious_scale(largest / unit, x, squares))
+    scale = jnp.where(scale > 0, scale, 1)
     slopes = residuals @ matrix / unit
     factors = _column_factors(scale, slopes, x, limits)
     scaled = jnp.where(is_sound, matrix / unit * factors[None], 0)
@@ -90,7 +95,7 @@ def model_of_products(
     is_sound = jnp.isfinite(jnp.sum(norms) + squares)
 
     noise = _noise(squares, abs(linear.value) @ abs(linear.push(x * probe(0, x))))
-    _, is_final = _scale(norms / unit, largest / unit, history, noise * unit**2)
+    is_final = _has_ended(history, noise * unit**2)
     # Conjugate gradients need columns of equal norm at every step, not only at the end.
     sizes = jnp.where(is_final, norms, largest)
     scale = jnp.where(sizes > 0, sizes / unit, 1)
@@ -137,15 +142,25 @@ def _noise(squares: Scalar, sensitivity: Scalar) -> Scalar:
     return 8 * jnp.finfo(squares.dtype).eps * (squares + sensitivity)
 
 
-def _scale(norms: Vector, largest: Vector, history: History, noise: Scalar) -> tuple[Vector, Flag]:
-    """The diagonal of D, and whether progress has ended."""
-    # Equal damping keeps a parameter from fleeing to where it has no effect. Only those
-    # that would be lost in the rounding of the others are magnified.
-    cautious = jnp.minimum(1, largest / jnp.finfo(norms.dtype).eps ** (1 / 3))
-    # But the SVD may then miss a direction. So the last steps use units that cannot hide one.
-    is_final = history.has_failed | (history.foreseen <= noise)
-    scale = jnp.where(is_final, norms, cautious)
-    return jnp.where(scale > 0, scale, 1), is_final
+def _has_ended(history: History, noise: Scalar) -> Flag:
+    return history.has_failed | (history.foreseen <= noise)
+
+
+def _cautious_scale(column_norms: Vector, x: Vector, squares: Scalar) -> Vector:
+    """The diagonal of D, such that no parameter flees to where it has no effect.
+
+    The largest of `column_norms` is 1.
+    """
+    # Equal damping does that best. It magnifies only what the rounding of the others would hide.
+    most = column_norms / jnp.finfo(x.dtype).eps ** (1 / 3)
+    equal = jnp.minimum(1, most)
+    if x.size > _MOST_WITH_OWN_UNITS:
+        return equal
+    # But where the units are far apart it would let only a few parameters move. Then each goes by
+    # its effect, except that doubling it counts as a long step however little that changes.
+    own = jnp.clip(divide(jnp.sqrt(squares), abs(x)), column_norms, most)
+    is_uneven = jnp.any((column_norms > 0) & (column_norms < _UNEVEN))
+    return jnp.where(is_uneven, own, equal)
 
 
 def _column_factors(scale: Vector, slopes: Vector, x: Vector, limits: Limits | None) -> Vector:
