@@ -55,7 +55,9 @@ nav:
       - Precision and memory: precision.md
       - Checkpoints: checkpoints.md
       - Sharding: sharding.md
-  - Fit: fitting.md
+  - Fit:
+      - Fitting a curve: fitting.md
+      - Minimising a loss: minimizing.md
   - Write your own: writing.md
   - Move to eqopt:
       - Beside other libraries: comparison.md

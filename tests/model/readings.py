@@ -12,7 +12,9 @@ def readings(model, **options):
     template, storage = eqopt.SGD(0.1), eqopt.Storage(fuse=False)
     summaries = []
     eqx.filter_eval_shape(
-        lambda model: summaries.append(template.init(model, storage=storage, **options).summary()),
+        lambda model: summaries.append(
+            template.init(model, storage=storage, **options).summary(fold=False)
+        ),
         model,
     )
     rows = [re.split(r" {2,}", line) for line in summaries[0].splitlines()]

@@ -218,12 +218,12 @@ def test_summary():
         for row in opt.init(Net(), frozen=eqx.nn.Embedding).summary().splitlines()
     ]
     assert rows[1:] == [
-        "embed.weight (5, 3) EMBEDDING in out layer - frozen 0",
-        "norm.weight (3,) NORM out layer AdamW - 24",
-        "norm.bias (3,) NORM out layer AdamW - 24",
-        "head.weight (2, 3) MATRIX out in layer SGD - 0",
-        "head.bias (2,) BIAS out layer SGD - 0",
-        "gain () OTHER - - AdamW decayed 8",
+        "embed.weight (5, 3) EMBEDDING in out layer - - - - frozen 0",
+        "norm.weight (3,) NORM out layer rest AdamW 0.1 - - 24",
+        "norm.bias (3,) NORM out layer rest AdamW 0.1 - - 24",
+        "head.weight (2, 3) MATRIX out in layer head SGD 0.1 - - 0",
+        "head.bias (2,) BIAS out layer head SGD 0.1 - - 0",
+        "gain () OTHER - - rest AdamW 0.1 0.0001 decayed 8",
         "total: 15 trainable and 15 frozen values, 56 bytes of state",
         "fused: no, the model is too small to gain",
     ]

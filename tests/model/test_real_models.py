@@ -29,9 +29,9 @@ def trained(model, **choices):
 def test_the_summary_shows_what_was_declared():
     roles = [("tokens", Role.EMBEDDING), (lambda m: m["g"], Role.NORM)]
     opt = AdamW(0.1, no_decay=Role.NORM).init(PLAIN, axes={"qkv": "stack in 3*out"}, roles=roles)
-    assert "MATRIX stack in 3*out declaration AdamW decayed" in column(opt, "qkv")
-    assert "EMBEDDING in out declaration AdamW decayed" in column(opt, "tokens")
-    assert "NORM stack out declaration AdamW -" in column(opt, "g")
+    assert "MATRIX stack in 3*out declaration AdamW 0.1 0.0001 decayed" in column(opt, "qkv")
+    assert "EMBEDDING in out declaration AdamW 0.1 0.0001 decayed" in column(opt, "tokens")
+    assert "NORM stack out declaration AdamW 0.1 -" in column(opt, "g")
 
 
 def test_declarations_reach_the_other_selectors_and_roles_have_the_last_word():

@@ -1,5 +1,7 @@
 """What a newcomer from optax or PyTorch types first, and what they see."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -104,3 +106,33 @@ def test_check_optimizer_takes_a_transform_and_shows_its_progress(capsys):
 @pytest.mark.slow
 def test_a_transform_with_state_passes_every_check():
     eqopt.testing.check_optimizer(eqopt.Ema(0.5))
+
+
+def summary_rows(opt, **options):
+    header, *rows = (re.split("  +", line) for line in opt.summary(**options).splitlines()[:-2])
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def test_the_summary_gives_each_parameters_group_learning_rate_and_decay():
+    rate = eqopt.schedules.Linear(0.5, decay_steps=4, end_value=0.1)
+    rest = AdamW(rate, weight_decay=0.25, no_decay="*.bias")
+    template = Groups(last=("head", SGD(0.01)), rest=rest)
+    opt = eqopt.ScaleRates(template, {"body.layers.0.bias": [1, 4]}).init(MODEL, frozen="header")
+    _, opt = opt.step(eqx.filter(MODEL, eqx.is_array), MODEL)
+    found = {
+        name: (row["group"], row["learning rate"], row["weight decay"])
+        for name, row in summary_rows(opt).items()
+    }
+    assert found["head.weight"] == ("last", "0.01", "-")
+    assert found["body.layers.0.weight"] == ("rest", "0.4", "0.25")
+    assert found["body.layers.0.bias"] == ("rest", "0.4 to 1.6", "-")
+    assert found["header"] == ("-", "-", "-")
+
+
+def test_the_summary_folds_repeated_layers():
+    block = {"experts": [jnp.ones(2)] * 3, "norm1": jnp.ones(3)}
+    opt = SGD(0.1, momentum=0.9).init({"blocks": [block] * 12}, frozen="blocks.4.norm1")
+    rows = summary_rows(opt)
+    assert list(rows) == ["blocks.0-11.experts.0-2", "blocks.0-3,5-11.norm1", "blocks.4.norm1"]
+    assert rows["blocks.0-11.experts.0-2"]["state bytes"] == str(12 * 3 * 2 * 4)
+    assert len(summary_rows(opt, fold=False)) == 48

@@ -151,7 +151,7 @@ def test_a_traced_model_needs_no_declaration(name, lenient):
     def init(model):
         storage = eqopt.Storage(fuse=False)
         opt = transformer(10).init(model, trace=architecture.function, storage=storage)
-        rows.extend(opt.summary().splitlines())
+        rows.extend(opt.summary(fold=False).splitlines())
 
     jax.eval_shape(init, architecture.model)
     for array, (_, text) in architecture.arrays.items():

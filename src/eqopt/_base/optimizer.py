@@ -168,6 +168,14 @@ class AbstractOptimizer(AbstractStateful):
 
         return map_components(self, tell)
 
-    def summary(self) -> str:
-        """A row per parameter: shape, role, axes, rule, decayed or frozen, and bytes of state."""
-        return summary.table(self)
+    def summary(self, *, fold: bool = True) -> str:
+        """A table of what will happen to each parameter.
+
+        It gives the parameter's shape, role and axes, its group and rule, the learning rate and
+        weight decay of the next update, and the bytes of its state.
+
+        Args:
+            fold: In a model of over 40 parameters, show repeated layers that agree in one row,
+                such as `blocks.0-11.weight`, with the bytes of them all.
+        """
+        return summary.table(self, fold)

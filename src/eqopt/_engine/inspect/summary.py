@@ -9,42 +9,58 @@ import jax
 import numpy as np
 
 from ... import _kernel
-from ..._math import is_traced, working_dtype
+from ..._math import is_compiling, is_traced, working_dtype
 from ..._model.parameter import Parameter
 from ..._model.paths import Flat
 from ..._protocol.component import Component, setup_of
-from ..._protocol.nesting import components
+from ..._protocol.hyper import domains
+from ..._protocol.nesting import components, group_of
 from ..._protocol.settings import Kind, kind_of
 from ..leaves import selectors_picking
 from ..step import driver
+from ..step.context import scheduled_at
 from ..step.phases import StepOptions, run_phases
 from ..step.replicas import Inputs
+from .folding import folded
+from .rates import rate_factors_of
 
 Column = dict[str, str]
 """The text for each parameter that has any."""
 
 
-def table(outermost: Component) -> str:
+_SCREEN = 40  # rows
+
+
+def table(outermost: Component, fold: bool) -> str:
     layout = setup_of(outermost).layout
     parameters, sizes = layout.parameters, _state_bytes(outermost)
     columns: dict[str, Column] = {
-        "name": {name: name for name in parameters},
         "shape": {name: str(x.shape) for name, x in parameters.items()},
         "role": {name: x.role.name for name, x in parameters.items()},
         "axes": {name: str(x.axes) for name, x in parameters.items()},
         "source": {name: x.source.value for name, x in parameters.items() if x.source},
-        "rule": _rules(outermost),
-        "status": _statuses(outermost),
     }
+    if groups := _groups(outermost):
+        columns["group"] = groups
+    decays = _weight_decays(outermost)
+    columns["rule"] = _rules(outermost)
+    columns["learning rate"] = _learning_rates(outermost)
+    columns["weight decay"] = decays
+    columns["status"] = dict.fromkeys(layout.untrained, "frozen") | dict.fromkeys(decays, "decayed")
     if origins := _origins(outermost):
         columns["state"] = dict.fromkeys(layout.trainable, "carried") | origins
     fused = _fusion(outermost)
     verdicts = set(fused.values())
     if len(verdicts) > 1:
         columns["fused"] = fused
-    columns["state bytes"] = {name: f"{sizes[name]:,}" for name in parameters}
 
-    lines = _aligned(columns, list(parameters)) if parameters else []
+    cells = {name: tuple(x.get(name, "-") for x in columns.values()) for name in parameters}
+    labels = folded(cells) if fold and len(cells) > _SCREEN else {name: [name] for name in cells}
+    rows = [("name", *columns, "state bytes")]
+    for label, names in labels.items():
+        rows.append((label, *cells[names[0]], f"{sum(sizes[name] for name in names):,}"))
+
+    lines = _aligned(rows) if parameters else []
     lines.append(
         f"total: {_values(layout.trainable):,} trainable and {_values(layout.untrained):,} frozen "
         f"values, {sizes.total():,} bytes of state"
@@ -54,15 +70,21 @@ def table(outermost: Component) -> str:
     return "\n".join(lines)
 
 
-def _aligned(columns: dict[str, Column], names: list[str]) -> list[str]:
-    """A line of headings and one for each name. The last column is of numbers."""
-    padded = []
-    for heading, column in columns.items():
-        cells = [heading, *(column.get(name, "-") for name in names)]
-        pad = str.rjust if len(padded) == len(columns) - 1 else str.ljust
-        width = max(map(len, cells))
-        padded.append([pad(cell, width) for cell in cells])
-    return ["  ".join(row) for row in zip(*padded, strict=True)]
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """The last column is of numbers."""
+    *widths, last_width = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for *texts, number in rows:
+        lines.append("  ".join([*map(str.ljust, texts, widths), number.rjust(last_width)]))
+    return lines
+
+
+def _groups(outermost: Component) -> Column:
+    column = {}
+    for prefix, component in components(outermost):
+        if group := group_of(prefix):
+            column |= dict.fromkeys(setup_of(component).trainable, group)
+    return column
 
 
 def _rules(outermost: Component) -> Column:
@@ -73,21 +95,50 @@ def _rules(outermost: Component) -> Column:
     return column
 
 
-def _statuses(outermost: Component) -> Column:
-    column = dict.fromkeys(setup_of(outermost).layout.untrained, "frozen")
+def _learning_rates(outermost: Component) -> Column:
+    """Those of the next update, with the factors that wrappers put on them."""
+    if not _has_values(outermost):
+        return dict.fromkeys(setup_of(outermost).trainable, "?")
+    column, factors = {}, rate_factors_of(outermost)
     for _, component in components(outermost):
-        if _has_decay(component):
-            for name in setup_of(component).trainable:
-                if "no_decay" not in selectors_picking(component, name):
-                    column[name] = "decayed"
+        if kind_of(component) is Kind.RULE and "learning_rate" in domains(component):
+            rate = np.asarray(vars(scheduled_at(component, component.count))["learning_rate"])
+            column |= {name: _span(rate * factors[name]) for name in setup_of(component).trainable}
+    return column
+
+
+def _weight_decays(outermost: Component) -> Column:
+    column, has_values = {}, _has_values(outermost)
+    for _, component in components(outermost):
+        if not _has_decay(component):
+            continue
+        text = "?"
+        if has_values:
+            text = _span(scheduled_at(component, outermost.count).weight_decay_in_force())
+        for name in setup_of(component).trainable:
+            if "no_decay" not in selectors_picking(component, name):
+                column[name] = f"{column[name]}, {text}" if name in column else text
     return column
 
 
 def _has_decay(component: Component) -> bool:
     decay = component.weight_decay_in_force()
     if isinstance(decay, jax.Array) and not is_traced(decay):
-        return bool(decay.any())
+        return bool(np.any(np.asarray(decay)))
     return decay is not None  # a schedule, or a value that is not known
+
+
+def _has_values(outermost: Component) -> bool:
+    """It has none under jit or when it is abstract, and several in a sweep."""
+    count = outermost.count
+    return isinstance(count, jax.Array) and not (
+        count.ndim or is_traced(outermost) or is_compiling()
+    )
+
+
+def _span(values: Any) -> str:
+    least, most = f"{np.min(values):.3g}", f"{np.max(values):.3g}"
+    return least if least == most else f"{least} to {most}"
 
 
 def _origins(outermost: Component) -> Column:
