@@ -187,6 +187,23 @@ def test_a_model_with_buffers_opens(layout):
         assert np.array_equal(x, saved[f"opt/{key}"])
 
 
+def logged_run(rate=0.1, axes="in out", log=None):
+    opt = eqopt.Shampoo(rate).init(weights((2, 2)), axes={"w": axes})
+    return {"opt": opt, "log": log or {"run": "", "losses": []}}
+
+
+LOG = {"run": "größer", "losses": [0.5, 0.25]}
+
+
+def test_a_file_of_format_3_keeps_its_text_its_axes_and_how_it_was_constructed():
+    (path,) = recorded("logged-run")
+    assert eqopt.load(path, logged_run())["log"] == LOG
+    with pytest.raises(TypeError, match="constructed with other hyperparameters"):
+        eqopt.load(path, logged_run(rate=0.2))
+    with pytest.raises(TypeError, match="the file has in out"):
+        eqopt.load(path, logged_run(axes="out in"))
+
+
 def test_the_keywords_of_descend_belong_to_the_loss():
     def loss_fn(x, value, weight):
         return weight * (x - value) ** 2
