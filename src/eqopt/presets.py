@@ -5,7 +5,7 @@ from typing import Any
 
 from ._base import AbstractOptimizer, Role, Selector
 from ._math import is_real, is_traced, show
-from ._model.selectors import Tied
+from ._model.selectors import IfAny, Tied
 from ._rules.adam.qhadam import QHAdam
 from ._rules.matrix.whitened_muon import WhitenedMuon
 from ._transforms.clipping import ClipByGlobalNorm
@@ -61,10 +61,14 @@ def transformer(
         rule = QHAdam(**settings(0.018, 1), b1=0.88, b2=0.99, momentum_share=0.64, no_decay=spared)
         return ScaleRatesByWidth(rule, 64, exponent=0.5, exclude=exclude)
 
-    hidden = Role.MATRIX, WhitenedMuon(**settings(0.08, 1.5), max_precond_dim=4096)
+    muon = WhitenedMuon(**settings(0.08, 1.5), max_precond_dim=4096)
+    hidden: Any = IfAny(Role.MATRIX), muon
     if head is None:
         groups = Groups(hidden=hidden, rest=adam())
     else:
         rest = ScaleRates(adam(exclude=Role.EMBEDDING), {Role.EMBEDDING: 3})
-        groups = Groups(head=((head, Tied.TABLES), adam()), hidden=hidden, rest=rest)
+        heads: Any = head, Tied.TABLES
+        if head is Role.HEAD:
+            heads = IfAny(heads)  # a model of tables alone has none
+        groups = Groups(head=(heads, adam()), hidden=hidden, rest=rest)
     return Chain(ClipByGlobalNorm(1.0), groups)

@@ -253,6 +253,16 @@ def tied(p):
     return block(p, x, attention=jax.nn.dot_product_attention) @ p["tokens"].T
 
 
+@architecture(tokens=table(V, D), w=matrix(D, D))
+def tied_with_no_other_table(p):
+    return jnp.tanh(p["tokens"][IDS] @ p["w"]) @ p["tokens"].T
+
+
+@architecture(tokens=table(V, D))
+def tied_with_no_matrix(p):
+    return p["tokens"][IDS] @ p["tokens"].T
+
+
 @architecture(
     tokens=table(D, V, axes="out in"),
     types=table(3, D),

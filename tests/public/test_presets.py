@@ -144,9 +144,8 @@ def test_an_array_that_the_trace_does_not_explain_is_refused(lenient):
         transformer(10).init(model, trace=forward)
 
 
-@pytest.mark.parametrize("name", ["experts_gathered", "state_space", "vision_transformer", "tied"])
-def test_a_traced_model_needs_no_declaration(name, lenient):
-    architecture, rows = ARCHITECTURES[name], []
+def traced_summary(architecture):
+    rows = []
 
     def init(model):
         storage = eqopt.Storage(fuse=False)
@@ -154,10 +153,41 @@ def test_a_traced_model_needs_no_declaration(name, lenient):
         rows.extend(opt.summary(fold=False).splitlines())
 
     jax.eval_shape(init, architecture.model)
+    return rows
+
+
+USUAL = "experts_gathered", "state_space", "tied", "tied_with_no_other_table", "recommender"
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in USUAL else pytest.param(x, marks=pytest.mark.slow) for x in ARCHITECTURES]
+)
+def test_a_traced_model_needs_no_declaration(name, lenient):
+    architecture = ARCHITECTURES[name]
+    texts = [text for _, text in architecture.arrays.values()]
+    roles = {text and text.split()[0] for text in texts}
+    has_no_head = "MATRIX" in roles and "HEAD" not in roles and "tied" not in name
+    if None in roles or has_no_head:
+        with pytest.raises((TypeError, ValueError), match="trace="):
+            traced_summary(architecture)
+        return
+    rows = traced_summary(architecture)
     for array, (_, text) in architecture.arrays.items():
-        (row,) = (row for row in rows if row.startswith(f"{array} "))
+        (row,) = (row for row in rows[1:] if row.startswith(f"{array} "))
         assert ("WhitenedMuon" in row) == text.startswith("MATRIX")
         assert ("decayed" in row) == text.startswith(("MATRIX", "HEAD", "EMBEDDING"))
+
+
+def test_a_model_of_one_table_trains():
+    model = {"bigrams": jnp.zeros((3, 3))}
+    opt = transformer(1).init(model, trace=lambda m: m["bigrams"][np.arange(3)])
+    new, _ = opt.step({"bigrams": jnp.full((3, 3), 0.1)}, model)
+    np.testing.assert_allclose(new["bigrams"], -3 * 0.018 * 2**0.3, rtol=1e-5)
+
+
+def test_a_head_that_takes_every_matrix_is_refused():
+    with pytest.raises(ValueError, match="Earlier groups took all"):
+        transformer(10, head=eqx.nn.Linear).init(eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)))
 
 
 def test_a_traced_run_is_saved_and_loaded(tmp_path, lenient):

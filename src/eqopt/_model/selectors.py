@@ -36,11 +36,13 @@ class Selection:
         names: The parameters that it picked.
         among: Those that it had to pick from.
         by_role: Whether it went by a `Role`. Later releases know the roles of more arrays.
+        may_be_empty: Whether it was made by an `IfAny`.
     """
 
     names: frozenset[str]
     among: frozenset[str]
     by_role: bool = False
+    may_be_empty: bool = False
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
@@ -65,6 +67,16 @@ class Tied(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class IfAny:
+    """A selector of a recipe that serves many models, so that its group may have no parameter."""
+
+    selector: Any
+
+    def __repr__(self) -> str:
+        return show(self.selector)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Mask:
     """A tree of booleans, made hashable."""
 
@@ -77,7 +89,7 @@ class _Mask:
 
 def as_selector(value: Any, label: str = "") -> Any:
     """Check a selector's form, and make it hashable."""
-    if isinstance(value, str | type | Role | Tied | Selection | _Mask | None):
+    if isinstance(value, str | type | Role | Tied | IfAny | Selection | _Mask | None):
         return value
     leaves = jax.tree.leaves(value)
     if leaves and leaves[0] is not value and all(map(_is_boolean, leaves)):
@@ -116,6 +128,8 @@ class Catalogue:
 
     def select(self, selector: Selector, label: str, required: bool = False) -> Selection:
         """Resolve `selector`. `label` is what the user calls it, for messages."""
+        if isinstance(selector, IfAny):
+            return dataclasses.replace(self.select(selector.selector, label), may_be_empty=True)
         checked = as_selector(selector, label)
         names = self._match(checked, label)
         roles = _roles_in(checked)
@@ -123,8 +137,10 @@ class Catalogue:
             self._check_roles_are_known(roles, label)
         if required and not names:
             raise self._no_match(selector, label)
-        by_role = bool(roles) or (isinstance(checked, Selection) and checked.by_role)
-        return Selection(frozenset(names), frozenset(self.candidates), by_role)
+        among = frozenset(self.candidates)
+        if isinstance(checked, Selection):
+            return dataclasses.replace(checked, names=frozenset(names), among=among)
+        return Selection(frozenset(names), among, by_role=bool(roles))
 
     def _check_roles_are_known(self, roles: list[Role], label: str) -> None:
         """A role may match nothing, unless an undeclared array could be what the user meant."""

@@ -68,7 +68,8 @@ class Groups(AbstractWrapper[Any]):
     def start(self, params: Named, ctx: Context) -> Self:
         inner, taken = {}, set()
         for name, chosen in self._groups():
-            if not (own := set(chosen) - taken):
+            own = set(chosen) - taken
+            if not own and (chosen or not chosen.may_be_empty):
                 cause = "Earlier groups took all that it picks."
                 cause = cause if chosen else f"It picks none of {some(params)}. {_DECLARE}"
                 raise ValueError(f"Group {name} matches no parameter. {cause}")

@@ -74,7 +74,8 @@ class ScaleRates(AbstractWrapper[Inner]):
         for key, names, _ in self._matches():
             # What it picks may be frozen for now, but not all in the hands of another group.
             trained = {name for name in names if not ctx.parameters[name].frozen}
-            if trained and trained.isdisjoint(params):
+            # A role may match nothing in a group, as it may in a model.
+            if trained and trained.isdisjoint(params) and not names.by_role:
                 raise ValueError(f"ScaleRates: {key!r} matches no parameter of its own group.")
         self.rate_factors({name: ctx.parameters[name] for name in params})  # for its errors
         return self
