@@ -9,6 +9,9 @@ problem if no constraint or bound is violated by more than 1e-6, and its loss is
 above the listed optimum, relative to the larger of 1 and that optimum. Some listed optima are
 missing or do not belong to the problem as shipped, so a second count takes the lower of the two
 solvers' feasible losses as the optimum.
+
+HS105 runs only if it is named. Its loss is a Python loop over 235 points, and eqopt's solver, which
+holds many copies of the loss, had not compiled it after several minutes.
 """
 
 import argparse
@@ -106,7 +109,7 @@ def main() -> None:
     import sif2jax  # its problems make arrays, so it must come after the settings
 
     sources = {x.name: x for x in sif2jax.problems}
-    names = names or [name for name in sources if re.fullmatch(r"HS\d+", name)]
+    names = names or [name for name in sources if re.fullmatch(r"HS(?!105$)\d+", name)]
     print(f"{'':8}{'listed':>16}{'eqopt':>18}{'SLSQP':>18}")
     by_listed, by_best = np.zeros(2, int), np.zeros(2, int)
     for name in sorted(names, key=lambda name: int(name[2:])):

@@ -62,9 +62,9 @@ def with_tf32_products(function):
     """The operands of a product keep 10 bits, as on GPUs, unless it asks for all of them."""
 
     def rewritten(setting):
-        if hasattr(setting, "in_avals"):
+        if hasattr(setting, "consts"):
             return jax.make_jaxpr(lambda *xs: _evaluate(setting, bind, xs))(*setting.in_avals)
-        if isinstance(setting, tuple) and any(hasattr(x, "in_avals") for x in setting):
+        if isinstance(setting, tuple) and any(hasattr(x, "consts") for x in setting):
             items = map(rewritten, setting)
             return type(setting)(*items) if hasattr(setting, "_fields") else tuple(items)
         return setting

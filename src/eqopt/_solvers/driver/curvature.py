@@ -7,6 +7,7 @@ from jax import lax
 
 from ..._math import Count, Flag, Scalar, divide
 from ..._math.derivatives import VectorFunction, row_norms
+from ..._math.linalg import factorisation
 from ..._math.vector import Matrix, Vector, matrix_of
 
 _ROUNDS = 8  # each halves the logarithm of what is still uneven
@@ -72,7 +73,8 @@ def diagonalised(product: VectorFunction, like: Vector) -> Diagonalised:
 
 def _eigh(matrix: Matrix) -> tuple[Vector, Matrix]:
     is_finite = jnp.all(jnp.isfinite(matrix))
-    values, vectors = jnp.linalg.eigh(jnp.where(is_finite, matrix, 0))
+    eigh = factorisation(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+    (values,), (vectors,) = eigh(jnp.where(is_finite, matrix, 0)[None])
     return jnp.where(is_finite, values, jnp.nan), vectors
 
 

@@ -11,6 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._math import Count, divide
+from ..._math.linalg import factorisation
 from ..._math.vector import Matrix, Vector
 
 # LAPACK takes a batch one matrix at a time, at several times the cost of so few columns.
@@ -30,7 +31,7 @@ def svd(matrix: Matrix) -> SVD:
     """The matrix must be finite, since LAPACK can loop for ever otherwise. It has no derivative."""
     rows, columns = matrix.shape
     if columns > min(rows, _MOST_BY_ROTATION):
-        return _by_lapack(matrix)
+        return jax.tree.map(lambda batch: batch[0], factorisation(_by_lapack)(matrix[None]))
     return _of_few_columns(matrix)
 
 
