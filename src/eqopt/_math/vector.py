@@ -71,12 +71,8 @@ def length(vector: Vector) -> Float[Array, ""]:
     return size * jnp.sqrt(jnp.sum((vector / jnp.where(size > 0, size, 1)) ** 2))
 
 
-def column_sums(matrix: Matrix) -> Vector:
-    """As a product, which XLA does not have to compile, where a long sum takes three kernels."""
-    return jnp.ones(len(matrix), matrix.dtype) @ matrix
-
-
 def column_norms(matrix: Matrix) -> Vector:
     """The L2 norms, without overflow. That of a column with an inf or a NaN is NaN."""
-    sizes = column_sums(abs(matrix))
-    return sizes * jnp.sqrt(column_sums((matrix / jnp.where(sizes > 0, sizes, 1)[None]) ** 2))
+    sizes = jnp.sum(abs(matrix), axis=0)
+    scaled = matrix * (1 / jnp.where(sizes > 0, sizes, 1))[None]
+    return sizes * jnp.sqrt(jnp.sum(scaled**2, axis=0))

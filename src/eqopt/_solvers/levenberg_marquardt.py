@@ -12,7 +12,7 @@ from .._base import AbstractTreeRule, Context, Hyper, Leaf, hyper, tracked
 from .._math import Count, Flag, Named, Scalar, Tensor, bounds, divide, select, while_loop
 from .._math.bounds import Limits
 from .._math.derivatives import has_forward_mode
-from .._math.vector import Vector, as_tree, as_vector, column_sums, length
+from .._math.vector import Vector, as_tree, as_vector, length
 from .residuals import Residuals
 from .searches.linear_model import (
     History,
@@ -277,8 +277,8 @@ class _Search:
             x = jnp.clip(x, *model.limits)
         residuals = self._residuals(x) / model.unit
         # The difference of two sums would round away a small fall.
-        falls = (model.residuals - residuals) * (model.residuals + residuals)
-        squares, fall = column_sums(jnp.stack([residuals**2, falls], axis=1))
+        fall = (model.residuals - residuals) @ (model.residuals + residuals)
+        squares = residuals @ residuals
         return _Landing(x, squares, jnp.where(jnp.isnan(fall), -jnp.inf, fall)), residuals
 
     def _slope(self, x: Vector, direction: Vector) -> Vector:

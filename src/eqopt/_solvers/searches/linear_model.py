@@ -65,7 +65,7 @@ def model_of_matrix(
     scale = jnp.where(scale > 0, scale, 1)
     slopes = residuals @ matrix / unit
     factors = _column_factors(scale, slopes, x, limits)
-    scaled = jnp.where(is_sound, matrix / unit * factors[None], 0)
+    scaled = jnp.where(is_sound, matrix * (factors / unit)[None], 0)
     return LinearModel(
         x=x,
         limits=limits,
