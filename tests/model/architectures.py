@@ -1,5 +1,6 @@
 """Small models of bare arrays in many styles, each with the right role and axes of every array."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def variant(name, function, **arrays):
 
 def stacked(count, arrays):
     return {
-        name: ((count, *shape), text.replace(" ", " stack ", 1))
+        name: ((count, *shape), text.replace(" ", " stack ", 1).removesuffix(" -"))
         for name, (shape, text) in arrays.items()
     }
 
@@ -319,6 +320,59 @@ def relative_attention(p):
     return (x.mT @ p["mix"]).mT @ p["head"]
 
 
+def rotate_by_a_swap(x):
+    a, b = jnp.split(x, 2, -1)
+    return x * np.ones(K, np.float32) + jnp.concatenate([-b, a], -1) * np.ones(K, np.float32)
+
+
+def rotate_a_stack(x):
+    a, b = jnp.unstack(x.reshape(*x.shape[:-1], 2, K // 2), axis=-2)
+    return jnp.stack([a - 2 * b, b + 2 * a], -2).reshape(x.shape)
+
+
+def rotate_as_complex(x):
+    z = lax.complex(x[..., : K // 2], x[..., K // 2 :]) * np.ones(K // 2, np.complex64)
+    return jnp.concatenate([z.real, z.imag], -1)
+
+
+def rotate_half_of_it(x):
+    a, b = jnp.split(x[..., : K // 2], 2, -1)
+    return jnp.concatenate([jnp.concatenate([a - b, b + a], -1), x[..., K // 2 :]], -1)
+
+
+def multi_query_attention(p, rotate):
+    q, k = rotate(in_heads(X @ p["q"])), rotate((X @ p["k"])[:, :, None])
+    x = jax.nn.dot_product_attention(q, k, (X @ p["v"])[:, :, None]).reshape(X.shape)
+    q, k, v = jnp.split((x @ p["qkv"])[:, :, None], 3, -1)
+    x = attend(rotate(q), rotate(k), v)
+    cache = jnp.stack(jnp.split(x @ p["kv"], 2, -1))
+    return attend(x, *cache) @ p["head"]
+
+
+for function in rotate, rotate_by_a_swap, rotate_a_stack, rotate_as_complex, rotate_half_of_it:
+    variant(
+        f"one_head_{function.__name__}",
+        functools.partial(multi_query_attention, rotate=function),
+        q=matrix(D, D),
+        k=matrix(D, K),
+        v=matrix(D, K),
+        qkv=matrix(D, 3 * K, axes="in 3*out"),
+        kv=matrix(K, 2 * K, axes="in 2*out"),
+        head=head(K, V),
+    )
+
+
+@architecture(
+    qkv=matrix(3, D, H, K, axes="3*out in out out"),
+    gate=matrix(D, H),
+    out=head(H, K, D, axes="in in out"),
+)
+def attention_with_gated_heads(p):
+    q, k, v = jnp.einsum("btd,cdhk->cbthk", X, p["qkv"])
+    gates = jax.nn.sigmoid(X @ p["gate"])[..., None]
+    return jnp.einsum("bthk,hkd->btd", attend(q, k, v * gates), p["out"])
+
+
 def convolved(x, kernel, stride=1, groups=1):
     numbers = "NHWC", "HWIO", "NHWC"
     return lax.conv_general_dilated(
@@ -344,6 +398,54 @@ def vision_transformer(p):
     x = jnp.where(IDS[:, :4, None] > 3, p["mask_token"], x)
     x = jnp.concatenate([jnp.tile(p["token"], (B, 1, 1)), x], 1) + p["positions"]
     return block(p, x)[:, 0] @ p["head"]
+
+
+@architecture(
+    first=matrix(D, D),
+    token=table(1, 1, D, axes="in in out"),
+    frequencies=other(D),
+    phases=bias(D),
+    scale=gain(D),
+    head=head(D, V),
+)
+def vectors_times_one_number_a_row(p):
+    mask = X[..., :1]
+    x = (X @ p["first"]) * (1 - mask) + p["token"] * mask
+    x += jnp.sin(mask * p["frequencies"] + p["phases"])
+    return (x + x * (mask * p["scale"])) @ p["head"]
+
+
+@architecture(tokens=table(V, D), w=matrix(D, D), head=head(V, D, axes="out in"), bias=bias(V))
+def head_with_its_targets_gathered(p):
+    x = jnp.tanh(p["tokens"][IDS] @ p["w"])
+    targets = jnp.einsum("btd,btd->bt", x, p["head"][IDS]) + p["bias"][IDS]
+    return jnp.mean(jax.nn.logsumexp(x @ p["head"].T + p["bias"], -1) - targets)
+
+
+# Choices that no router makes.
+
+
+def taken(x, indices):
+    return jnp.take_along_axis(x, indices, 1)
+
+
+CHOICES = {
+    "neighbours": lambda x: jax.vmap(lambda x, i: x[i])(x, lax.top_k(x @ x.mT, 2)[1]).max(2),
+    "pruning": lambda x: taken(x, lax.top_k(jnp.sum(x * x, -1), 3)[1][..., None]),
+    "pooling": lambda x: taken(x, x.argmax(1, keepdims=True)),
+    "flat_pooling": lambda x: (
+        taken(x, x.argmax(1, keepdims=True)).reshape(B, 2, -1).mT.reshape(B, F)
+    ),
+    "winners": lambda x: jnp.where(x >= lax.top_k(x, 2)[0][..., -1:], x, 0),
+}
+for style, choose in CHOICES.items():
+    variant(
+        f"choice_of_{style}",
+        lambda p, choose=choose: jnp.tanh(choose(jnp.tanh(X @ p["a"])) @ p["b"]) @ p["head"],
+        a=matrix(D, F),
+        b=matrix(F, D),
+        head=head(D, V),
+    )
 
 
 # Mixtures of experts.
@@ -458,6 +560,39 @@ def experts_by_argsort(p):
     return jnp.einsum("tkf,tkfd->td", h, p["down"][chosen]) @ p["head"]
 
 
+def densely_gated(p, gate):
+    h = jax.nn.gelu(jnp.einsum("td,edf->tef", X[0], p["up"]))
+    share = gate(X[0] @ p["gate"])
+    y = jnp.einsum("tef,efd->td", h * share[..., None], p["down"])
+    return y @ p["head"]
+
+
+GATES = {
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "sorted": lambda x: jnp.where(x >= jnp.sort(x)[:, -2:-1], jax.nn.sigmoid(x), 0),
+}
+for style, gate in GATES.items():
+    variant(f"experts_with_{style}_gates", functools.partial(densely_gated, gate=gate), **SOFT)
+
+
+@architecture(**SOFT | {"gate": head(D, E)})
+def experts_that_choose(p):
+    weights, chosen = lax.top_k(jax.nn.sigmoid(X[0] @ p["gate"]).T, 2)
+    y = jax.nn.gelu(jnp.asarray(X[0])[chosen] @ p["up"]) @ p["down"]
+    return jnp.zeros((T, D)).at[chosen].add(weights[..., None] * y) @ p["head"]
+
+
+@architecture(
+    gate=head(D, L), up=matrix(L, D, F, axes="stack in out"), depth=head(F, 1), head=head(F, V)
+)
+def routers_of_groups_and_of_depth(p):
+    scores = jax.nn.sigmoid(X[0] @ p["gate"]).reshape(T, 2, -1)
+    scores *= jax.nn.one_hot(scores.max(-1).argmax(-1), 2)[..., None]
+    x = jnp.einsum("td,tdf->tf", X[0], p["up"][scores.reshape(T, L).argmax(-1)])
+    return x[lax.top_k((x @ p["depth"])[:, 0], 2)[1]] @ p["head"]
+
+
 # Recurrences.
 
 
@@ -550,11 +685,6 @@ def u_net(p):
     x = lax.conv_transpose(x, p["flipped"], (2, 2), "SAME", transpose_kernel=True)
     return lax.conv(x.transpose(0, 3, 1, 2), p["head"], (1, 1), "SAME")
 
-
-for name in "relative_attention", "experts_with_soft_gates", "experts_gathered":
-    function, arrays = ARCHITECTURES[name]
-    variant(f"{name}_ensemble", jax.vmap(function), **stacked(M, arrays))
-variant("u_net_ensemble", jax.vmap(u_net), **stacked(M, U_NET))
 
 # Weights that are computed.
 
@@ -679,6 +809,61 @@ def stacks_in_a_counted_loop(p):
 @architecture(prompt=table(3, D))
 def prompt_for_a_constant_model(p):
     return jnp.concatenate([p["prompt"], X[0]]) @ np.ones((D, F), np.float32)
+
+
+# Losses that differentiate the model.
+
+
+def potential(p, x):
+    return jnp.sum(jnp.tanh(jnp.tanh(x @ p["first"] + p["bias"]) * p["gain"] @ p["w"]) @ p["head"])
+
+
+def after_a_step(p):
+    grads = jax.grad(potential)(p, X[0])
+    return potential(jax.tree.map(lambda w, g: w - 0.1 * g, p, grads), X[1])
+
+
+POTENTIAL = {"first": matrix(D, F), "bias": bias(F), "gain": gain(F), "w": matrix(F, K)}
+DERIVATIVES = {
+    "grad": lambda f: jax.grad(f, 1),
+    "grad_of_jit": lambda f: jax.grad(jax.jit(f), 1),
+    "grad_of_checkpoint": lambda f: jax.jit(jax.grad(jax.checkpoint(f), 1)),
+    "jacfwd": lambda f: jax.jacfwd(f, 1),
+    "hessian": lambda f: jax.hessian(f, 1),
+}
+for style, derivative in DERIVATIVES.items():
+    for kind, last in {"vector": head(K, axes="out"), "matrix": head(K, E)}.items():
+        variant(
+            f"{style}_with_a_last_{kind}",
+            lambda p, d=derivative: jnp.sum(jax.vmap(d(potential), (None, 0))(p, X[0]) ** 2),
+            **POTENTIAL,
+            head=last,
+        )
+variant("after_a_step", after_a_step, **POTENTIAL, head=head(K, E))
+variant(
+    "gpt_differentiated",
+    jax.grad(lambda p: cross_entropy(gpt(p, scanned))),
+    **stacked(L, BLOCK),
+    **ENDS,
+)
+
+
+# Whole models under vmap.
+
+for name in (
+    "computed_vectors",
+    "experts_gathered",
+    "experts_with_sigmoid_gates",
+    "experts_with_soft_gates",
+    "head_with_its_targets_gathered",
+    "kernels_of_rank_3",
+    "lstm",
+    "recommender",
+    "relative_attention",
+    "u_net",
+):
+    function, arrays = ARCHITECTURES[name]
+    variant(f"{name}_ensemble", jax.vmap(function), **stacked(M, arrays))
 
 
 # What a trace cannot explain.

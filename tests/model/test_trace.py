@@ -159,6 +159,22 @@ def test_muon_takes_the_step_of_the_traced_axes_also_through_optax():
     )
 
 
+def test_scion_steps_a_dense_kernel_as_the_matrix_that_it_is():
+    def stepped(w, function):
+        return eqopt.Scion(1.0).init(w, trace=function).step(w, w)[0]
+
+    w = jax.random.normal(KEY, (2, 2, 3))
+    found = stepped(w, lambda w: jnp.einsum("thk,hkd->td", X.reshape(3, 2, 2), w))
+    assert_close(found.reshape(4, 3), stepped(w.reshape(4, 3), lambda w: X @ w), 1e-5)
+
+
+def test_hyperball_leaves_the_head_to_the_rule():
+    model = {"w": jnp.ones((4, 4)), "head": jnp.ones((4, 2))}
+    opt = eqopt.Hyperball(eqopt.SGD(0.5)).init(model, trace=lambda p: X @ p["w"] @ p["head"])
+    new, _ = opt.step(model, model)
+    assert_close(new, {"w": model["w"], "head": 0.5 * model["head"]}, 1e-6)
+
+
 @pytest.mark.parametrize("storage", [eqopt.Storage(pack=False), eqopt.Storage(pack=True)])
 def test_what_is_read_only_through_stop_gradient_trains_but_does_not_decay(storage):
     def loss(p):

@@ -56,6 +56,8 @@ class Axes:
             be empty if there is one along each.
         known: False for an undeclared array of rank 2 or more. Its last two axes then stand in
             for the outputs and inputs, which suits only a formula that treats both alike.
+        is_dense: It has several input axes, and a layer or the trace has shown that it is no
+            convolution, as for the output kernel of attention, `(heads, size, width)`.
     """
 
     shape: tuple[int, ...]
@@ -65,6 +67,7 @@ class Axes:
     groups: int = 1
     splits: tuple[int, ...] = ()
     known: bool = True
+    is_dense: bool = False
 
     def __str__(self) -> str:
         """One word for each axis, as `init(axes=)` takes them."""

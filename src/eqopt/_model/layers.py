@@ -20,6 +20,7 @@ class Owner(NamedTuple):
         follows_neighbours: It has no fixed rank, but is stacked like the layers near it.
         output_axes: For a matrix: which of a single layer's axes are outputs.
         is_by_name: Only the keys of a dict tell the layer, so nothing says if it is stacked.
+        is_dense: It has several input axes, but is no convolution.
     """
 
     role: Role
@@ -29,6 +30,7 @@ class Owner(NamedTuple):
     follows_neighbours: bool = False
     output_axes: tuple[int, ...] = (0,)
     is_by_name: bool = False
+    is_dense: bool = False
 
     def at(self, shape: tuple[int, ...]) -> "Owner":
         """What it says of an array of this shape. A name explains no array of an unusual rank."""
@@ -50,7 +52,7 @@ class Owner(NamedTuple):
         if self.role is Role.MATRIX:
             outputs = tuple(own[axis] for axis in self.output_axes)
             inputs = tuple(axis for axis in own if axis not in outputs)
-            return Axes(shape, outputs, inputs, stack, self.groups)
+            return Axes(shape, outputs, inputs, stack, self.groups, is_dense=self.is_dense)
         if self.role is Role.EMBEDDING:
             return Axes(shape, own[1:], own[:1], stack)
         return Axes(shape, own, stack=stack)
@@ -118,6 +120,7 @@ def _nnx_owner(layer: Any, field: str) -> Owner:
             case "LinearGeneral", "kernel":
                 inputs, outputs = len(layer.in_features), len(layer.out_features)
                 found = Owner(Role.MATRIX, inputs + outputs, output_axes=tuple(range(-outputs, 0)))
+                found = found._replace(is_dense=inputs > 1)
             case "LinearGeneral", "bias":
                 found = Owner(Role.BIAS, len(layer.out_features))
             case "Conv", "kernel":

@@ -18,7 +18,7 @@ from ..paths import Flat
 from .graph import Graph
 from .interpreter import interpret
 from .outlook import Outlook
-from .verdict import Reading, readings_from, unlearnt
+from .verdict import Reading, readings_from, shows_an_ensemble, unlearnt
 
 __all__ = ["Reading", "read_trace"]
 
@@ -54,7 +54,11 @@ def read_trace(function: object, model: Flat, layout: Layout) -> dict[str, Readi
             "It must use the model that it is given, and return the output or the loss, as in "
             "trace=lambda m: loss_fn(m, batch)."
         )
-    readings = readings_from(interpret(graph, outlook, nodes))
+    evidence = interpret(graph, outlook, nodes)
+    readings = readings_from(evidence)
+    if shows_an_ensemble(readings, evidence):
+        # Its scalars have passed for vectors, and its vectors for matrices.
+        readings = readings_from(interpret(graph, outlook, nodes, is_ensemble=True))
     for name, node in nodes.items():
         if node in outlook.is_read and node not in outlook.has_gradient:
             readings[name] = unlearnt(node.shape)

@@ -31,7 +31,8 @@ class Use:
         data: What it is added to, or multiplied into.
         product: The bit of the matrix product. See `History`.
         groups: For a convolution, its number of groups.
-        then: For a lookup: how its rows are next combined with `data`.
+        then: For a lookup or a `SPREAD`: how its rows are next combined with `data`.
+        precedes_layer: For a lookup: whether any matrix is applied to what comes of its rows.
     """
 
     view: View
@@ -42,6 +43,7 @@ class Use:
     product: int = 0
     groups: int | None = None
     then: How | None = None
+    precedes_layer: bool = True
 
 
 class Evidence:
@@ -49,21 +51,26 @@ class Evidence:
 
     Attributes:
         shapes: Those of the parameters.
+        is_ensemble: The first axis of every parameter runs over the members of an ensemble.
         dims: The dimension of each axis of each parameter.
         uses: By parameter.
         cuts: By parameter and axis: the ranges that were sliced from it, or from its output.
+        rejoined: The axes among those whose ranges became one array again, as rotary halves do.
+        ranked: The dimensions whose entries were sorted, or chosen among.
         heads: The last products before the function's results. See `History`.
-        routers: The last products before a `top_k` or an `argmax`.
+        routers: The last products before a `top_k` or an `argmax`. They may be routers.
         gates: Those, and the last products before a softmax.
         paired: The last products before a product of two activations, as queries and keys are.
         choices: The indices that those return, among the `sources` of a `History`.
     """
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]):
-        self.shapes = shapes
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], is_ensemble: bool):
+        self.shapes, self.is_ensemble = shapes, is_ensemble
         self.dims = {name: [Dim() for _ in shape] for name, shape in shapes.items()}
         self.uses: dict[str, list[Use]] = collections.defaultdict(list)
         self.cuts: dict[tuple[str, int], set[tuple[Fraction, Fraction]]] = {}
+        self.rejoined: set[tuple[str, int]] = set()
+        self.ranked: list[Dim] = []
         self.heads = self.routers = self.gates = self.paired = self.choices = 0
         self._last_bits = {"products": 1, "sources": 1}
 

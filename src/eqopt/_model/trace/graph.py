@@ -37,7 +37,8 @@ class Node:
 class Step(NamedTuple):
     """One primitive of JAX, or one of those that stand for control flow.
 
-    Those are `loop_carry`, `loop_slice`, `loop_result` and `resize`. A branch becomes a `select_n`.
+    Those are `loop_carry`, `loop_slice`, `loop_result` and `resize`. A branch becomes a `select_n`,
+    and each step of a backward pass becomes a `backward`.
     """
 
     name: str
@@ -52,7 +53,12 @@ class Graph:
     def __init__(self, jaxpr: Any):
         self.steps: list[Step] = []
         self.inputs = [_node(var) for var in _open(jaxpr).invars]
+        self._differentiated: list[Node] = []
         self.results = self._inline(jaxpr, self.inputs)
+        if self._differentiated:
+            # `jax.grad` throws its function's value away, and with that the use of the last layer.
+            used = {node for step in self.steps for node in step.inputs}
+            self.results += [node for node in self._differentiated if node not in used]
 
     def _inline(self, jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
         jaxpr = _open(jaxpr)
@@ -63,7 +69,14 @@ class Graph:
             return _node(atom) if isinstance(atom, Literal) else nodes[atom]
 
         for equation in jaxpr.eqns:
-            outputs = self._equation(equation, [node_of(atom) for atom in equation.invars])
+            operands = [node_of(atom) for atom in equation.invars]
+            transformations = str(equation.source_info.name_stack)  # as in "transpose(jvp(f))"
+            if "transpose(" in transformations:
+                outputs = self._add("backward", {}, operands, equation.outvars)
+            else:
+                outputs = self._equation(equation, operands)
+                if "jvp(" in transformations:
+                    self._differentiated += outputs
             nodes.update(zip(equation.outvars, outputs, strict=True))
         return [node_of(atom) for atom in jaxpr.outvars]
 

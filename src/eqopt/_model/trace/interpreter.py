@@ -12,8 +12,10 @@ from .spans import Origin, Span, blank
 from .values import History, Kind, Value, View, merged
 
 
-def interpret(graph: Graph, outlook: Outlook, parameters: Mapping[str, Node]) -> Evidence:
-    evidence = Evidence({name: node.shape for name, node in parameters.items()})
+def interpret(
+    graph: Graph, outlook: Outlook, parameters: Mapping[str, Node], is_ensemble: bool = False
+) -> Evidence:
+    evidence = Evidence({name: node.shape for name, node in parameters.items()}, is_ensemble)
     values = {node: _parameter(name, evidence) for name, node in parameters.items()}
     histories = dict.fromkeys(values, History())
 
@@ -48,7 +50,7 @@ def _parameter(name: str, evidence: Evidence) -> Value:
     shape, dims = evidence.shapes[name], evidence.dims[name]
     spans = tuple((Span(dim, size),) for dim, size in zip(dims, shape, strict=True))
     origins = tuple((Span(Origin((axis,)), size),) for axis, size in enumerate(shape))
-    return Value(Kind.WEIGHT, spans, views=(View(name, origins),))
+    return Value(Kind.WEIGHT, spans, views=(View(name, origins, is_ensemble=evidence.is_ensemble),))
 
 
 def _is_integer(node: Node) -> bool:

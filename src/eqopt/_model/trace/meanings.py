@@ -15,6 +15,7 @@ class Meaning(NamedTuple):
     role: Role
     words: tuple[str, ...]
     groups: int = 1
+    is_dense: bool = False
 
 
 class _Array:
@@ -22,7 +23,7 @@ class _Array:
 
     Attributes:
         long: Its axes of more than one entry. No computation tells much of the others.
-        gone: Those of them that were scanned over or indexed before the use.
+        gone: Those of them that were scanned over or indexed before the use, or hold an ensemble.
     """
 
     __slots__ = ("_sides", "dims", "gone", "long", "name", "shape")
@@ -52,9 +53,10 @@ class Meanings:
     def __init__(self, evidence: Evidence, uses: Mapping[str, list[Use]]):
         self._evidence = evidence
         self._inputs: set[Dim] = set()  # of any matrix, less the positions of a kernel
+        self._contracted: set[Dim] = set()  # the same, for convolutions too
         self._outputs: set[Dim] = set()
         self._widths: set[Dim] = set()  # those that are a matrix's only input
-        self._gates: set[Dim] = set()  # those that are its only output, and go into a softmax
+        self._gates: set[Dim] = set()  # those that are its only output, and weigh others
         self._experts: set[Dim] = set()
         self._members: set[Dim] = set()  # of an ensemble
         self._picks: dict[int, int] = {}  # by the size of a stack: what chooses its matrices
@@ -69,11 +71,13 @@ class Meanings:
             self._learn_experts(use, array)
             self._learn_members(use, array)
         self._features = self._inputs | self._outputs
+        self._ranked = _with_wholes(evidence.ranked)
 
     def _learn_features(self, use: Use, array: _Array) -> None:
         if use.how is not How.CONTRACTED:
             return
         inputs, outputs = array.on_side("in"), array.on_side("out")
+        self._contracted.update(array.dims[axis] for axis in inputs)
         if use.groups is None:
             self._inputs.update(array.dims[axis] for axis in inputs)
         self._outputs.update(array.dims[axis] for axis in outputs)
@@ -81,8 +85,11 @@ class Meanings:
             self._widths.add(array.dims[inputs[0]])
         self._batch_sizes.update(array.shape[axis] for axis in array.on_side("stack"))
         own = [axis for axis in outputs if not array.has(axis, Fact.BATCHED)]
-        if len(own) == 1 and array.has(own[0], Fact.SOFTMAX):
-            self._gates.add(array.dims[own[0]])
+        if len(own) == 1:
+            # Attention's heads may have gates too.
+            is_gated = array.has(own[0], Fact.GATED) and not array.has(own[0], Fact.HEADS)
+            if is_gated or array.has(own[0], Fact.SOFTMAX):
+                self._gates.add(array.dims[own[0]])
 
     def _learn_experts(self, use: Use, array: _Array) -> None:
         """They lie along an axis that a matrix could do without, and that a router selects from."""
@@ -112,6 +119,24 @@ class Meanings:
         if use.how is How.LOOKED_UP or not (is_heads or is_cut):
             self._members.add(dim)
 
+    def is_router(self, use: Use, meaning: Meaning) -> bool:
+        """Whether a matrix's outputs are scores to choose by, and not features for a later one."""
+        if not use.product & self._evidence.routers:
+            return False
+        array = self._arrays[use]
+        outputs = [axis for axis in array.long if meaning.words[axis] == "out"]
+        if any(array.dims[axis] in self._experts for axis in outputs):
+            return True
+        if any(array.dims[axis] in self._contracted for axis in outputs):
+            return False
+
+        def holds_scores(axis: int) -> bool:
+            # Where experts choose their tokens, it is the tokens that are ranked.
+            is_by_expert = array.has(axis, Fact.SOFTMAX) or array.has(axis, Fact.BATCHED)
+            return array.dims[axis] in self._ranked or is_by_expert or array.has(axis, Fact.LOST)
+
+        return not outputs or any(map(holds_scores, outputs))
+
     def of(self, use: Use) -> Meaning | None:
         """`None` if the use cannot be explained."""
         array = self._arrays[use]
@@ -133,7 +158,9 @@ class Meanings:
             return None  # it was looked up like a matrix, but is not used as one
         if any(origin.is_inner for origin in labels(use.view.spans)):
             return None  # a product of two parameters, of which either could be the matrix
-        return self._beside_data(use, array)
+        if use.how is How.SPREAD:
+            return self._spread(use, array)
+        return self._beside_data(use, array, use.view.joined_by or use.how)
 
     def _words(self, use: Use, array: _Array) -> dict[int, str] | None:
         """The sides of a product or a lookup, corrected for the axes that turn out to be stacks."""
@@ -182,7 +209,9 @@ class Meanings:
             if missing and axis not in words:
                 words[axis] = missing.pop()
         if not missing:
-            return array.meaning(Role.MATRIX, words, "stack")._replace(groups=use.groups or 1)
+            meaning = array.meaning(Role.MATRIX, words, "stack")
+            is_dense = use.groups is None and meaning.words.count("in") > 1
+            return meaning._replace(groups=use.groups or 1, is_dense=is_dense)
         if any(array.dims[axis] in self._widths for axis in array.on_side("stack")):
             return self._vector(Role.OTHER, array)  # a few weights for each channel
         own = [axis for axis in array.long if words[axis] != "stack"]
@@ -216,10 +245,18 @@ class Meanings:
         """Whether the same index also chooses among as many matrices."""
         return bool(pick.sources & self._picks.get(pick.size, 0))
 
-    def _beside_data(self, use: Use, array: _Array) -> Meaning | None:
+    def _spread(self, use: Use, array: _Array) -> Meaning | None:
+        """A vector times a mask is a token if it is then added to the data."""
+        if use.then is How.MULTIPLIED:
+            return self._beside_data(use, array, use.view.joined_by or How.MULTIPLIED)
+        stack = self._stack(array)
+        if use.then is How.ADDED and sum(axis not in stack for axis in array.long) == 1:
+            return self._beside_data(use, array, How.JOINED)
+        return self._vector(Role.OTHER, array)
+
+    def _beside_data(self, use: Use, array: _Array, how: How) -> Meaning | None:
         """A parameter that is added to the data, multiplied into it or joined with it."""
         assert use.data is not None
-        how = use.view.joined_by or use.how
         rows_taken = {x: self._rows_taken(array, x) for x in array.gone}
         stack = self._stack(array)
         own = [axis for axis in array.long if axis not in stack]
@@ -228,7 +265,8 @@ class Meanings:
 
         if how is How.MULTIPLIED:
             is_gain = own == features or use.data.is_normalised
-            return self._vector(Role.NORM if array.shape and is_gain else Role.OTHER, array)
+            is_scalar = len(array.gone) == len(array.shape)
+            return self._vector(Role.NORM if is_gain and not is_scalar else Role.OTHER, array)
         if how is How.ADDED and own == features:
             # A stack of biases has all its rows taken. A table may have just one.
             rows = [x for x, count in rows_taken.items() if 0 < count < array.shape[x]]
@@ -269,10 +307,15 @@ class Meanings:
 
 def _lies_in(dim: Dim, roots: set[Dim]) -> bool:
     """Whether it is one of these dimensions, or was cut from one."""
-    seen, waiting = set(), [dim]
+    return not _with_wholes([dim]).isdisjoint(roots)
+
+
+def _with_wholes(dims: Iterable[Dim]) -> set[Dim]:
+    """The roots of these dimensions, and of all that they were cut from."""
+    seen, waiting = set(), list(dims)
     while waiting:
         root = waiting.pop().root
         if root not in seen:
             seen.add(root)
             waiting.extend(root.wholes)
-    return not seen.isdisjoint(roots)
+    return seen

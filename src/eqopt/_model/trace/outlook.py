@@ -6,7 +6,7 @@ from .graph import Graph, Node
 
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _ACTIVATION_FUNCTIONS = {"erf", "erfc", "exp", "logistic", "max", "tanh"}
-_MAY_GIVE_DATA = {"gather", "dynamic_slice", "loop_carry"}
+_MAY_GIVE_DATA = {"gather", "dynamic_slice", "loop_carry", "backward"}
 
 
 class Outlook:
@@ -20,6 +20,7 @@ class Outlook:
         has_gradient: They do so by a way without a `stop_gradient`.
         is_only_broadcast: All that is done with it is to give it more axes.
         precedes_product: Some matrix product depends on it.
+        precedes_layer: Some matrix product with a weight does.
         meets_weight: Its next matrix product is with what is certainly a weight.
     """
 
@@ -35,7 +36,8 @@ class Outlook:
                 lhs, rhs = step.inputs[:2]
                 (beside_weight if rhs in weights else beside_other).append(lhs)
                 (beside_weight if lhs in weights else beside_other).append(rhs)
-        self.precedes_product = _ancestors(beside_weight + beside_other)
+        self.precedes_layer = _ancestors(beside_weight)
+        self.precedes_product = self.precedes_layer | _ancestors(beside_other)
         self.meets_weight = _ancestors(beside_weight, stop_at=_PRODUCTS)
         self._meets_other = _ancestors(beside_other, stop_at=_PRODUCTS | _ACTIVATION_FUNCTIONS)
 

@@ -17,6 +17,7 @@ class Fact(enum.Enum):
     BATCHED = enum.auto()  # it is a batch axis of a product with a parameter
     CHOSEN = enum.auto()  # a router chooses among its entries
     SOFTMAX = enum.auto()  # a softmax is taken over it
+    GATED = enum.auto()  # each of its entries has a block of features, which one number scales
     HEADS = enum.auto()  # it is reshaped, or a batch axis among the data, as attention's heads are
     LOST = enum.auto()  # it went into a primitive that has no rule
 

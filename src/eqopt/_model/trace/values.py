@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .spans import Dim, Spans
@@ -21,6 +22,7 @@ class How(enum.Enum):
     LOOKED_UP = enum.auto()
     ADDED = enum.auto()
     MULTIPLIED = enum.auto()
+    SPREAD = enum.auto()  # multiplied by one number for each row, as a mask token is by its mask
     JOINED = enum.auto()
     INPUT = enum.auto()  # a vector that stands in for the data, such as a learnt first state
     OTHERWISE = enum.auto()
@@ -34,6 +36,14 @@ class Pick(NamedTuple):
     sources: int
 
 
+class Piece(NamedTuple):
+    """A range along one of a parameter's axes, as shares of its length."""
+
+    axis: int
+    start: Fraction
+    stop: Fraction
+
+
 class View(NamedTuple):
     """Where the axes of one parameter lie within an array.
 
@@ -45,6 +55,8 @@ class View(NamedTuple):
         cofactors: The parameters that it was multiplied by, to make one weight.
         picks: The indices by which it was chosen from a stack.
         product: In a view of a product's output: the bit of that product. See `History`.
+        pieces: In such a view: the ranges that it was cut down to.
+        is_ensemble: The parameter's first axis runs over the members of an ensemble.
     """
 
     name: str
@@ -54,11 +66,18 @@ class View(NamedTuple):
     cofactors: frozenset[str] = frozenset()
     picks: tuple[Pick, ...] = ()
     product: int = 0
+    pieces: tuple[Piece, ...] = ()
+    is_ensemble: bool = False
 
     @property
     def axes(self) -> set[int]:
-        """The parameter's axes that the array still has."""
-        return {i for axis in self.spans for origin, _ in axis if origin for i in origin.axes}
+        """The axes of one member's parameter that the array still has."""
+        axes = {i for axis in self.spans for origin, _ in axis if origin for i in origin.axes}
+        return axes - {0} if self.is_ensemble else axes
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
 
     def with_fate(self, fate: How) -> "View":
         return self if self.fate is How.UNKNOWN else self._replace(fate=fate)

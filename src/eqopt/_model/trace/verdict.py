@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def readings_from(evidence: Evidence) -> dict[str, Reading]:
 
     meanings, readings = Meanings(evidence, strongest), {}
     for name, uses in strongest.items():
-        if reading := _agreed(name, uses, [meanings.of(use) for use in uses], evidence):
+        if reading := _agreed(name, _without_scored_rows(uses, evidence), meanings, evidence):
             readings[name] = reading
 
     # If one factor of a weight is not understood, it may well be a learnt input to the other.
@@ -53,11 +53,26 @@ def readings_from(evidence: Evidence) -> dict[str, Reading]:
     return {name: x for name, x in readings.items() if not has_doubtful_cofactor(name)}
 
 
-def _agreed(
-    name: str, uses: list[Use], found: list[Meaning | None], evidence: Evidence
-) -> Reading | None:
-    meanings = [meaning for meaning in found if meaning is not None]
-    if len(meanings) < len(found):
+def shows_an_ensemble(readings: Mapping[str, Reading], evidence: Evidence) -> bool:
+    """Whether all parameters start with one dimension, which is a stack axis of every matrix."""
+    dims = [evidence.dims[name] for name in evidence.uses]
+    if not all(dims) or len({own[0].root for own in dims}) != 1:
+        return False
+    stacked = {name for name, x in readings.items() if 0 in x.axes.stack}
+    matrices = {name for name, x in readings.items() if x.role in (Role.MATRIX, Role.HEAD)}
+    return matrices <= stacked and any(readings[name].axes.inputs for name in stacked)
+
+
+def _without_scored_rows(uses: list[Use], evidence: Evidence) -> list[Use]:
+    """A loss may look up a head's rows for its targets. Those of an embedding go into a layer."""
+    if not any(use.product & evidence.heads for use in uses):
+        return uses
+    return [use for use in uses if use.precedes_layer]
+
+
+def _agreed(name: str, uses: list[Use], explainer: Meanings, evidence: Evidence) -> Reading | None:
+    meanings = [meaning for meaning in map(explainer.of, uses) if meaning is not None]
+    if len(meanings) < len(uses):
         return None
     shape = evidence.shapes[name]
     first = next((x for x in meanings if x.role is Role.EMBEDDING), meanings[0])
@@ -78,8 +93,8 @@ def _agreed(
 
     axes, role = _axes(first, shape), first.role
     if role is Role.MATRIX:
-        last = evidence.heads | evidence.routers
-        if any(use.product & last and use.how is How.CONTRACTED for use in uses):
+        products = [use for use in uses if use.how is How.CONTRACTED]
+        if any(x.product & evidence.heads or explainer.is_router(x, first) for x in products):
             role = Role.HEAD
         elif not axes.inputs:
             role = Role.OTHER  # a vector that the data is projected on
@@ -95,7 +110,8 @@ def _axes(meaning: Meaning, shape: tuple[int, ...]) -> Axes:
     def where(word: str) -> tuple[int, ...]:
         return tuple(axis for axis, own in enumerate(meaning.words) if own == word)
 
-    return Axes(shape, where("out"), where("in"), where("stack"), meaning.groups)
+    sides = where("out"), where("in"), where("stack")
+    return Axes(shape, *sides, groups=meaning.groups, is_dense=meaning.is_dense)
 
 
 def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
@@ -104,7 +120,9 @@ def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
     if not outputs or not axes.inputs or axes.groups > 1:
         return axes
     first = outputs[0]
-    parts = _equal_parts(evidence.cuts[name, first]) if (name, first) in evidence.cuts else 1
+    if (name, first) not in evidence.cuts or (name, first) in evidence.rejoined:
+        return axes
+    parts = _equal_parts(evidence.cuts[name, first])
     is_single_rows = len(outputs) == 1 and parts == axes.shape[first]
     if parts == 1 or is_single_rows or axes.shape[first] % parts:
         return axes

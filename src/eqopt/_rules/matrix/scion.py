@@ -30,9 +30,10 @@ class Scion(AbstractMatrixRule[MuonState]):
     | `"row"` | rows of norm $1 / \sqrt{in}$ | the output layer |
 
     Biases, norm gains and vectors always get a root mean square of 1. An `Embedding` has a
-    column for each token. A matrix with several input axes counts as a convolution, whose
-    spectral factor is $\sqrt{out / in}$ in channels, over the size of its kernel. Under a
-    mesh the devices share out the matrices, in a group that has no vector or convolution.
+    column for each token. A convolution's spectral factor is $\sqrt{out / in}$ in channels, over
+    the size of its kernel. A matrix with several input axes counts as one, unless its layer or
+    the trace shows that it is not, as for attention's output kernel. Under a mesh the devices
+    share out the matrices, in a group where each array has just one input axis.
 
     Pethick et al., [Training deep learning models with norm-constrained
     LMOs](https://arxiv.org/abs/2502.07529), 2025.
@@ -93,6 +94,6 @@ class Scion(AbstractMatrixRule[MuonState]):
             return sign(x) / cols
         # Equinox puts the channels first among the inputs, and Flax, with outputs_last, last.
         positions = axes.inputs[1:] if axes.outputs < axes.inputs else axes.inputs[:-1]
-        kernel = math.prod(axes.shape[axis] for axis in positions)
+        kernel = 1 if axes.is_dense else math.prod(axes.shape[axis] for axis in positions)
         x = newton_schulz(x, "standard", self.ns_steps, 0.0)
         return math.sqrt(rows / cols / kernel) * x

@@ -153,6 +153,8 @@ class Hyperball(AbstractModifier[Inner, Radius]):
 
     $u$ is the rule's step and $\eta$ its learning rate. This replaces weight decay.
     Biases, norms, embeddings and matrices that start at zero take the rule's own step.
+    So does a `Role.HEAD`, since the paper constrains only hidden matrices. Without a trace or
+    a declaration the output layer is a `Role.MATRIX` like the others, and is constrained too.
 
     Wen et al., [Fantastic pretraining optimizers and where to find them II: Hyperball
     optimization](https://arxiv.org/abs/2606.16899), 2026.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..evidence import Operation
 from ..values import Value
 from . import arithmetic, lookups, loops, moves, products, reductions
-from .opaque import unknown
+from .opaque import backward, unknown
 
 __all__ = ["RULES", "unknown"]
 
@@ -16,4 +16,5 @@ RULES: dict[str, Callable[[Operation], Sequence[Value]]] = {
     **moves.RULES,
     **products.RULES,
     **reductions.RULES,
+    "backward": backward,
 }

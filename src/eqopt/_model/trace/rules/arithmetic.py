@@ -6,14 +6,25 @@ from collections.abc import Sequence
 from ..evidence import Operation, Strength
 from ..spans import Fact, Span, Spans, blank, joined, labels, note, resized
 from ..values import How, Kind, Value, View, kind_of_data
+from .patterns import is_spread, note_gates, note_rejoined
 
 
 def add(op: Operation) -> list[Value]:
     return [combine(op, _aligned(op), [How.ADDED] * len(op.inputs))]
 
 
+def complex_(op: Operation) -> list[Value]:
+    note_rejoined(op, along=-1)
+    return add(op)
+
+
 def multiply(op: Operation) -> list[Value]:
-    return [combine(op, _aligned(op), [How.MULTIPLIED] * len(op.inputs))]
+    return [product_of(op, _aligned(op))]
+
+
+def product_of(op: Operation, operands: Sequence[Value]) -> Value:
+    note_gates(operands)
+    return combine(op, operands, [How.MULTIPLIED] * len(operands))
 
 
 def divide(op: Operation) -> list[Value]:
@@ -72,14 +83,17 @@ def select(op: Operation) -> list[Value]:
 
 
 def concatenate(op: Operation) -> list[Value]:
+    note_rejoined(op, along=op.params["dimension"])
+    shared = set.intersection(*({view.product for view in x.outputs_of} for x in op.inputs))
     operands = []
     for value, node in zip(op.inputs, op.step.inputs, strict=True):
-        value = value._replace(outputs_of=())
+        value = value._replace(outputs_of=tuple(x for x in value.outputs_of if x.product in shared))
         operands.append(value.moved(functools.partial(resized, old=node.shape, new=op.shape)))
     return [combine(op, operands, [How.JOINED] * len(operands))]
 
 
 def stack(op: Operation) -> list[Value]:
+    note_rejoined(op)
     axis = op.params["axis"]
 
     def with_new_axis(spans: Spans) -> Spans:
@@ -147,16 +161,22 @@ def _after_meeting(
     is_certain = is_certain or any(x.kind is Kind.ACTIVATION for x in operands)
     strength = Strength.CERTAIN if is_certain else Strength.DOUBTFUL
 
-    features = result.features
+    features, spread = result.features, []
+    meets_weight = any(x.kind is Kind.WEIGHT for x in operands)
     for operand, how in zip(operands, hows, strict=True):
         for view in operand.views:
+            if is_spread(op, result):
+                spread.append(op.use(view, How.SPREAD, strength, data=result))
+                continue
             op.use(view, how, strength, data=result)
-            if how is How.MULTIPLIED and result.is_normalised and len(view.axes) > 1:
+            if how is How.MULTIPLIED and result.is_normalised and view.rank > 1:
                 features = tuple(op.evidence.dims[view.name])
         for lookup in operand.rows_of:
             if lookup.then is None and not (how is How.MULTIPLIED and _is_gated(op, result)):
-                lookup.then, lookup.data = how, result
-    return result._replace(features=features)
+                # `t * w + b` is a layer with one input, and `w` no token.
+                is_layer = lookup.how is How.SPREAD and meets_weight
+                lookup.then, lookup.data = How.OTHERWISE if is_layer else how, result
+    return result._replace(features=features, rows_of=tuple(spread))
 
 
 def _is_gated(op: Operation, result: Value) -> bool:
@@ -173,7 +193,7 @@ def _is_still_a_weight(
     op: Operation, weights: list[Value], data: list[Value], hows: Sequence[How]
 ) -> bool:
     """Whether it is only being scaled, masked, padded or added to a constant of its own shape."""
-    is_matrix = any(len(view.axes) > 1 for weight in weights for view in weight.views)
+    is_matrix = any(view.rank > 1 for weight in weights for view in weight.views)
     if is_matrix and not any(x.spans for x in data):
         return True
     constants = {Kind.UNIFORM} if How.JOINED in hows else {Kind.UNIFORM, Kind.CONSTANT}
@@ -183,17 +203,18 @@ def _is_still_a_weight(
         return op.makes_a_matrix
     # A vector that has yet to be repeated for each example has not met the data.
     is_repeated_later = op.step.outputs[0] in op.outlook.is_only_broadcast
-    return len(op.shape) == 1 and (is_repeated_later or How.JOINED in hows)
+    rank = len(op.shape) - op.evidence.is_ensemble
+    return rank == 1 and (is_repeated_later or How.JOINED in hows)
 
 
 def _combined_views(operands: Sequence[Value], hows: Sequence[How]) -> tuple[View, ...]:
-    most_axes = max((len(view.axes) for x in operands for view in x.views), default=0)
+    most_axes = max((view.rank for x in operands for view in x.views), default=0)
     views = []
     for operand, how in zip(operands, hows, strict=True):
         for view in operand.views:
             if how is How.OTHERWISE:
                 view = view.with_fate(how)
-            elif view.joined_by is None and len(view.axes) < most_axes:
+            elif view.joined_by is None and view.rank < most_axes:
                 view = view._replace(joined_by=how)
             views.append(view)
     # `W * sigmoid(W)` is a nonlinear function of W, though one of its factors is not.
@@ -219,9 +240,10 @@ _NONLINEAR = """
 
 RULES = {
     **dict.fromkeys(_NONLINEAR.split(), nonlinear),
-    **dict.fromkeys(("add", "add_any", "complex", "sub"), add),
+    **dict.fromkeys(("add", "add_any", "sub"), add),
     **dict.fromkeys(("ge", "gt", "is_finite", "le", "lt", "ne"), compare),
     **dict.fromkeys(("rsqrt", "sqrt"), root),
+    "complex": complex_,
     "concatenate": concatenate,
     "div": divide,
     "dynamic_update_slice": dynamic_update_slice,

@@ -81,14 +81,18 @@ def look_up(
     pick = Pick(math.prod(sizes.values()), op.history.sources or _FIXED_INDEX)
     views = [view._replace(picks=(*view.picks, pick)) for view in table.views]
     chosen = table._replace(views=tuple(views)).moved(move)
-    if op.makes_a_matrix and any(len(view.axes) > 1 for view in chosen.views):
+    if op.makes_a_matrix and any(view.rank > 1 for view in chosen.views):
         # It is a matrix from a stack. What computed its index is a router, even with no `top_k`.
         if op.history.sources:
             op.evidence.routers |= op.history.last_products
         return chosen._replace(spans=spans)
 
     words = ["in" if axis in picked else "out" for axis in range(len(table.spans))]
-    uses = tuple(op.use(view, How.LOOKED_UP, sides=sides_of(view, words)) for view in views)
+    precedes_layer = op.step.outputs[0] in op.outlook.precedes_layer
+    uses = tuple(
+        op.use(view, How.LOOKED_UP, sides=sides_of(view, words), precedes_layer=precedes_layer)
+        for view in views
+    )
     features = labels(x for axis, x in enumerate(table.spans) if axis not in picked)
     return Value(Kind.ACTIVATION, spans, rows_of=uses, features=tuple(features))
 

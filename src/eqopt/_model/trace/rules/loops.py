@@ -16,7 +16,7 @@ def loop_carry(op: Operation) -> list[Value]:
     (start,) = op.inputs
     for view in start.views:
         # A vector is a first state. A matrix may be that too, or a weight that the loop changes.
-        op.use(view, How.UNKNOWN if len(view.axes) > 1 else How.OTHERWISE)
+        op.use(view, How.UNKNOWN if view.rank > 1 else How.OTHERWISE)
     _add_source(op)
     # The carry gets a bit like a product's, to tell later whether the body applies a matrix to it.
     bit = op.evidence.new_bit("products")

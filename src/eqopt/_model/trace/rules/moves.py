@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ..evidence import Operation
 from ..spans import Dim, Fact, Span, Spans, blank, broadcast, note, reshaped, resized
-from ..values import How, Kind, Value
+from ..values import How, Kind, Piece, Value, View
 from .opaque import unknown
 
 
@@ -89,37 +89,43 @@ def slice_(op: Operation) -> list[Value]:
     if any(stride != 1 for stride in op.params["strides"] or ()):
         return same_axes(op)
     starts, stops = op.params["start_indices"], op.params["limit_indices"]
+    value = op.inputs[0]
     for axis, (start, stop) in enumerate(zip(starts, stops, strict=True)):
-        _note_cut(op, axis, start, stop)
-    return [op.inputs[0].moved(lambda spans: resized(spans, op.shape_of(0), op.shape))]
+        value = _cut(op, value, axis, start, stop)
+    return [value.moved(lambda spans: resized(spans, op.shape_of(0), op.shape))]
 
 
 def split(op: Operation) -> list[Value]:
     edges = itertools.accumulate(map(int, op.params["sizes"]), initial=0)
     results = []
     for (start, stop), node in zip(itertools.pairwise(edges), op.step.outputs, strict=True):
-        _note_cut(op, op.params["axis"], start, stop)
-        results.append(op.inputs[0].moved(partial(resized, old=op.shape_of(0), new=node.shape)))
+        value = _cut(op, op.inputs[0], op.params["axis"], start, stop)
+        results.append(value.moved(partial(resized, old=op.shape_of(0), new=node.shape)))
     return results
 
 
 def unstack(op: Operation) -> list[Value]:
     axis, count = op.params["axis"], len(op.step.outputs)
-    for index in range(count):
-        _note_cut(op, axis, index, index + 1)
-    return [without_axes(op.inputs[0], (axis,))] * count
+    return [without_axes(_cut(op, op.inputs[0], axis, i, i + 1), (axis,)) for i in range(count)]
 
 
-def _note_cut(op: Operation, axis: int, start: int, stop: int) -> None:
+def _cut(op: Operation, value: Value, axis: int, start: int, stop: int) -> Value:
     """Note which share of a parameter's axis this range of the input's axis stands for."""
-    value, size = op.inputs[0], op.shape_of(0)[axis]
+    size = op.shape_of(0)[axis]
     if stop - start == size:
-        return
-    for view in value.views + value.outputs_of:
+        return value
+
+    def noted(view: View) -> View:
         (origin, _), *faster = view.spans[axis]
-        if origin is not None and origin.is_slowest and not faster:
-            cuts = op.evidence.cuts.setdefault((view.name, origin.axes[0]), set())
-            cuts.add((Fraction(start, size), Fraction(stop, size)))
+        if origin is None or not origin.is_slowest or faster:
+            return view
+        piece = Piece(origin.axes[0], Fraction(start, size), Fraction(stop, size))
+        op.evidence.cuts.setdefault((view.name, piece.axis), set()).add((piece.start, piece.stop))
+        return view._replace(pieces=(*view.pieces, piece))
+
+    for view in value.views:
+        noted(view)
+    return value._replace(outputs_of=tuple(map(noted, value.outputs_of)))
 
 
 _IDENTITIES = """

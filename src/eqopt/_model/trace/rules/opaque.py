@@ -1,11 +1,17 @@
-"""The rule for primitives that have none of their own. It makes their weights undeclared."""
+"""The rules for steps that are not looked into."""
 
 from ..evidence import Operation
 from ..spans import Fact, blank, note
 from ..values import How, Kind, Value, View, kind_of_data
 
 
+def backward(op: Operation) -> list[Value]:
+    """A backward pass uses each weight the wrong way round. The forward pass tells what it is."""
+    return [Value(Kind.CONSTANT, blank(node.shape)) for node in op.step.outputs]
+
+
 def unknown(op: Operation) -> list[Value]:
+    """A primitive that has no rule of its own makes its weights undeclared."""
     views = [view for value in op.inputs for view in value.views]
     shapes = [node.shape for node in op.step.outputs]
     for value in op.inputs:
@@ -19,7 +25,7 @@ def unknown(op: Operation) -> list[Value]:
 
     for view in views:
         op.use(view, How.UNKNOWN)
-    if any(len(view.axes) > 1 for view in views):
+    if any(view.rank > 1 for view in views):
         op.new_product()  # it may be the head, so no matrix before it can be called that
     return [Value(kind_of_data(op.inputs), blank(shape)) for shape in shapes]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..evidence import Operation, sides_of
 from ..spans import Axis, Fact, Origin, Span, Spans, blank, joined, labels, note, resized
 from ..values import How, Kind, Pick, Value, View, kind_of_data
-from .arithmetic import combine
+from .arithmetic import product_of
 from .lookups import look_up
 from .opaque import unknown
 from .reductions import reduced
@@ -44,7 +44,7 @@ def dot_general(op: Operation) -> list[Value]:
     spans = _lined_up(lhs, rhs)
     if not lhs.contracted:
         operands = [a.value.moved(partial(a.placed_beside, b)) for a, b in [(lhs, rhs), (rhs, lhs)]]
-        return [combine(op, operands, [How.MULTIPLIED] * 2)]
+        return [product_of(op, operands)]
 
     if lhs.value.kind is rhs.value.kind is Kind.WEIGHT:
         return [_of_two_weights(op, lhs, rhs, spans)]
@@ -138,7 +138,7 @@ def _as_input(side: _Side) -> How | None:
 
 
 def _as_factor(side: _Side, other: _Side) -> tuple[View, ...]:
-    cofactors = {view.name for view in other.value.views if len(view.axes) > 1}
+    cofactors = {view.name for view in other.value.views if view.rank > 1}
     views = []
     for view in side.value.views:
         inner = [axis for x in labels(_take(view.spans, side.contracted)) for axis in x.axes]

@@ -3,7 +3,7 @@
 import functools
 
 from ..evidence import Operation, Strength
-from ..spans import Fact, Spans, note, resized
+from ..spans import Fact, Spans, labels, note, resized
 from ..values import History, How, Kind, Value, kind_of_data
 
 
@@ -42,6 +42,11 @@ def mix(op: Operation) -> list[Value]:
     return results
 
 
+def sort(op: Operation) -> list[Value]:
+    op.evidence.ranked += labels([op.inputs[0].spans[op.params["dimension"]]])
+    return mix(op)
+
+
 def top_k(op: Operation) -> list[Value]:
     axis = op.params.get("axis", op.params.get("reduction_dimension", -1))
     _note_choice(op, axis)
@@ -54,9 +59,15 @@ def argmax(op: Operation) -> list[Value]:
     return reduce(op)
 
 
+def argmin(op: Operation) -> list[Value]:
+    op.evidence.ranked += labels([op.inputs[0].spans[op.params["axes"][0]]])
+    return reduce(op)
+
+
 def _note_choice(op: Operation, axis: int) -> None:
     evidence, choice = op.evidence, op.evidence.new_bit("sources")
     note([op.inputs[0].spans[axis]], Fact.CHOSEN)
+    evidence.ranked += labels([op.inputs[0].spans[axis]])
     # A choice that is only reported routes nothing, and nor does one among attention's scores.
     if not op.outlook.precedes_product.isdisjoint(op.step.outputs):
         evidence.routers |= op.history.last_products & ~evidence.paired
@@ -71,10 +82,10 @@ def _blank_along(spans: Spans, axis: int) -> Spans:
     return tuple(result)
 
 
-_REDUCTIONS = "argmin reduce_and reduce_max reduce_min reduce_or reduce_prod"
+_REDUCTIONS = "reduce_and reduce_max reduce_min reduce_or reduce_prod"
 _MIXES = """
     cumlogsumexp cummax cummin cumprod cumsum fft reduce_window reduce_window_max reduce_window_min
-    reduce_window_sum sort
+    reduce_window_sum
 """
 
 RULES = {
@@ -82,5 +93,7 @@ RULES = {
     **dict.fromkeys(_MIXES.split(), mix),
     **dict.fromkeys(("approx_top_k", "top_k"), top_k),
     "argmax": argmax,
+    "argmin": argmin,
     "reduce_sum": reduce_sum,
+    "sort": sort,
 }
