@@ -195,3 +195,14 @@ def test_non_trainable_is_frozen_and_other_wrappers_are_traced():
     for trainable in None, "*":
         opt = eqopt.AdamW(0.1, no_decay=Role.BIAS).init(model, trainable=trainable)
         assert set(opt.state["mu"]) == {"1.bias", "1.weight.weight", "1.weight.scale.args.0"}
+
+
+def test_scion_takes_no_axis_of_a_general_linear_layer_for_a_kernel_position(nnx):
+    kernel = jax.random.normal(KEY, (2, 2, 3))
+    layer = nnx.LinearGeneral(
+        (2, 2), 3, axis=(-2, -1), use_bias=False, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0)
+    )
+    new, _ = eqopt.Scion(1.0).init(layer).step(nnx.state(layer), layer)
+    flat = {"w": kernel.reshape(4, 3)}
+    expected, _ = eqopt.Scion(1.0).init(flat, axes={"w": "in out"}).step(flat, flat)
+    assert_close(new.kernel[...].reshape(4, 3), expected["w"], 1e-5)

@@ -210,6 +210,19 @@ def test_it_works_under_jit_and_vmap_with_a_traced_batch():
     assert opt.count.shape == (2,)
 
 
+def test_a_derivative_around_init_is_not_one_within_the_trace():
+    def forward(p):
+        _ = X @ p["w"] @ p["dead"]
+        return X @ p["w"]
+
+    def outer(w):
+        found = roles_and_axes({"w": w, "dead": X}, trace=forward)
+        assert found == {"w": "HEAD in out", "dead": "OTHER ?"}
+        return w.sum()
+
+    jax.grad(outer)(X.T)
+
+
 def test_it_runs_no_arithmetic_and_traces_once():
     calls = []
 
