@@ -30,6 +30,7 @@ from ._math import (
     widest_real_dtype,
 )
 from ._math.rounding import round_with
+from ._math.shapes import broadcasts_to
 from ._protocol.fields import altered
 from ._protocol.hyper import Hyper, hyper
 from ._protocol.settings import AbstractSetting
@@ -93,8 +94,7 @@ class Box(AbstractProjection):
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         for name, x in params.items():
             for shape in map(jnp.shape, (self.lower, self.upper)):
-                pairs = zip(reversed(shape), reversed(x.shape), strict=False)
-                if len(shape) > x.ndim or any(n not in (1, m) for n, m in pairs):
+                if not broadcasts_to(shape, x.shape):
                     raise TypeError(
                         f"A bound of shape {shape} does not broadcast to {name}, {x.shape}."
                     )

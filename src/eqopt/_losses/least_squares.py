@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._math import abs2, is_inexact, show, total, widened
+from .._math import Scalar, abs2, is_inexact, show, total, widened
 from .._math.derivatives import Term
 
 
@@ -59,7 +59,7 @@ class LeastSquares(eqx.Module):
 
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         residuals, aux = self._residuals_and_aux(params, *args, **kwargs)
-        value = total(jnp.sum(abs2(widened(x))) for x in jax.tree.leaves(residuals))
+        value = sum_of_squares(residuals)
         return (value, aux) if self.has_aux else value
 
     def residuals(self, params: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
@@ -84,6 +84,10 @@ class LeastSquares(eqx.Module):
                 f"residual_fn must return floating-point arrays, not {show(residuals)}."
             )
         return residuals, aux
+
+
+def sum_of_squares(residuals: PyTree) -> Scalar:
+    return total(jnp.sum(abs2(widened(x))) for x in jax.tree.leaves(residuals))
 
 
 class _Pointwise(eqx.Module):

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from ..._math import Named, dtype_of, is_array, is_python_float, is_traced, show, some, widened
 from ..._math.bounds import Bounds, widest
+from ..._math.shapes import broadcasts_to
 from ..._model.layout import Layout
 from ..._model.paths import Flat, Site, Use
 from ..._model.selectors import Catalogue, as_pairs
@@ -45,6 +46,11 @@ def with_floating_numbers(start: PyTree) -> Flat:
             changes[site.path] = leaf.astype(float) if is_array(leaf) else np.asarray(leaf, float)
         elif site.use is Use.PARAMETER and is_python_float(leaf):
             changes[site.path] = np.asarray(leaf)
+        elif site.use is Use.PARAMETER and hasattr(leaf, "to_numpy"):
+            raise TypeError(
+                f"The start holds a {type(leaf).__name__}, whose numbers would not be fitted. "
+                "Convert it with .to_dict() or .to_numpy()."
+            )
     return Flat(model.rebuild(changes)) if changes else model
 
 
@@ -120,8 +126,7 @@ def _intersection(first: Limit, second: Limit) -> Limit:
 def _check_limit(name: str, limit: Limit, start: Any) -> None:
     shape = np.shape(start)
     for end in limit:
-        pairs = zip(reversed(end.shape), reversed(shape), strict=False)
-        if end.ndim > len(shape) or any(n not in (1, size) for n, size in pairs):
+        if not broadcasts_to(end.shape, shape):
             raise ValueError(f"bounds: {name} has the shape {shape}, but a bound has {end.shape}.")
     if is_traced(limit):
         return

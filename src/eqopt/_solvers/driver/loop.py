@@ -15,7 +15,17 @@ from ..._protocol.nesting import having
 from ..solver import AbstractSolver, Evaluation
 from .problem import Point, Problem, changing
 from .review import LARGEST_DENSE, reviewed
-from .stopping import RUNNING, Status, Tolerances, coarsest_eps, judged, largest, marked
+from .saddle import is_on_a_saddle
+from .stopping import (
+    RUNNING,
+    Status,
+    Tolerances,
+    coarsest_eps,
+    has_converged,
+    judged,
+    largest,
+    marked,
+)
 
 _STEPS_BETWEEN_UNITS = 100  # after which a small problem's units are measured again
 _NEVER = 2**31 - 1
@@ -86,7 +96,12 @@ class Loop:
             run = lax.while_loop(is_busy, step, self._begun())
         else:
             run = lax.while_loop(can_go_on, until_reviewed, self._begun())
-        return run._replace(status=marked(run.status == RUNNING, Status.MAX_STEPS, run.status))
+        status = marked(run.status == RUNNING, Status.MAX_STEPS, run.status)
+        # A review would have found a saddle, and a tolerance that was given is taken at its word.
+        if self._solver_judges and self._size and all(x is None for x in self._tolerances):
+            is_saddle = is_on_a_saddle(self._problem, self._start, run.point, self._eps)
+            status = marked(has_converged(status) & is_saddle, Status.STALLED, status)
+        return run._replace(status=status)
 
     def _first_point(self, params: Named) -> Point:
         problem = self._problem
@@ -193,7 +208,7 @@ class Loop:
         # A solver that is still moving may as well go on to working precision.
         is_flat = progress.is_flat & (review.is_precise | (not problem.finds_step_length))
         verdict = marked(is_flat, Status.GTOL, marked(is_idle, progress.verdict, RUNNING))
-        has_converged = review.is_minimum & is_feasible & (verdict != RUNNING)
+        is_done = review.is_minimum & is_feasible & (verdict != RUNNING)
 
         moves = review.can_fall & (is_idle | progress.is_flat) & problem.may_be_moved
         moves &= run.steps < self._max_steps
@@ -201,7 +216,7 @@ class Loop:
         is_stuck = progress.failures >= (2 if problem.finds_step_length else 50)
         if problem.finds_step_length:
             is_stuck |= is_idle & is_feasible & (progress.flattest == 0)
-        status = marked(has_converged, verdict, marked(is_stuck & ~moves, Status.STALLED, RUNNING))
+        status = marked(is_done, verdict, marked(is_stuck & ~moves, Status.STALLED, RUNNING))
 
         if problem.may_be_moved:
             point = Point(review.lower, *problem.value_and_grad(review.lower))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..._engine.step.objective import with_aux
-from ..._math import Named, Scalar, abs2, dtype_of, is_real, show, total, widened
+from ..._losses.least_squares import sum_of_squares
+from ..._math import Named, Scalar, dtype_of, is_real, show
 from ..._math.derivatives import Term
 from ..._math.program import Program
 
@@ -67,7 +68,7 @@ class TracedLoss:
     def __call__(self, params: Named) -> Scalar:
         if self.scalar is not None:
             return self.scalar(params)
-        return total(jnp.sum(abs2(widened(x))) for x in jax.tree.leaves(self.residuals(params)))
+        return sum_of_squares(self.residuals(params))
 
     def residuals(self, params: Named) -> PyTree:
         residuals = []

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from ...._math import Count, Named, Scalar, divide, norm, safe_sqrt
+from ...._math import Count, Flag, Named, Scalar, divide, norm, safe_sqrt
 from ...._math.derivatives import VectorFunction
 from ...._math.vector import Matrix, Vector, column_norms, matrix_of
 from ...searches.svd import svd
@@ -37,6 +37,14 @@ class Spread(NamedTuple):
         scatter = length / jnp.sqrt(jnp.maximum(dof, 1).astype(length.dtype))
         return self._replace(noise=jnp.where(dof > 0, scatter, jnp.inf))
 
+    def only_if(self, is_minimum: Flag) -> "Spread":
+        """Short of a minimum, the curvature says nothing about the errors, so all are NaN."""
+        return self._replace(
+            root=self.root * jnp.where(is_minimum, 1, jnp.nan),
+            unknown=jnp.where(is_minimum, self.unknown, 0),
+            noise=jnp.where(is_minimum, self.noise, jnp.nan),
+        )
+
     @property
     def rank(self) -> Count:
         """The number of directions that the data determine."""
@@ -44,7 +52,7 @@ class Spread(NamedTuple):
 
     @property
     def is_undetermined(self) -> Bool[Array, " n"]:
-        return _is_significant(self.unknown) & ~self.is_held
+        return (_is_significant(self.unknown) | jnp.isinf(self.noise)) & ~self.is_held
 
     @property
     def stderr(self) -> Vector:
@@ -144,10 +152,9 @@ def spread_of_likelihood(hessian: VectorFunction, like: Vector) -> Spread:
 
 
 def entry_names(params: Named) -> tuple[str, ...]:
-    """A name for each entry of `as_vector(params)`, such as `w[0, 1]` or `z.imag`."""
+    """A name for each real number in `params`, such as `w[0, 1]` or `z.imag`."""
     names = []
-    for name in sorted(params):
-        x = params[name]
+    for name, x in params.items():
         for part in (".real", ".imag") if jnp.iscomplexobj(x) else ("",):
             for index in np.ndindex(jnp.shape(x)):
                 position = str(list(index)) if index else ""

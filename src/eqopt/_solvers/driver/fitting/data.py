@@ -1,6 +1,7 @@
 """Read and check the data that `fit` is given. Known values stay in NumPy, which is quick."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ...._math import is_array, is_traced, show
+from ...._math import dtype_of, is_array, is_traced, show
+from ...._math.shapes import broadcasts_to
 
 
 class Data(NamedTuple):
@@ -42,23 +44,55 @@ def read_inputs(x: PyTree) -> PyTree:
     return jax.tree.map(converted, x, is_leaf=_is_list_of_numbers)
 
 
+def predicted(f: Callable[[PyTree, PyTree], Any], params: PyTree, x: PyTree) -> Any:
+    """`f(params, x)`. Integers overflow silently, as in `year**3`, so they go in as floats."""
+    integers = list(filter(_is_integer_array, jax.tree.leaves(x)))
+    if not integers:
+        return f(params, x)
+    try:
+        return f(params, _as_floats(x, _is_integer_array))
+    except (TypeError, ValueError, IndexError):  # it needs integers, as an index does
+        return f(params, _as_floats(x, _overflows))
+
+
+def _is_integer_array(leaf: Any) -> bool:
+    """NumPy's only. In JAX, float32 would hold fewer digits than the integers do."""
+    return isinstance(leaf, np.ndarray) and leaf.ndim > 0 and leaf.dtype.kind in "iu"
+
+
+def _overflows(leaf: Any) -> bool:
+    return _is_integer_array(leaf) and bool(np.any(leaf.astype(dtype_of(leaf)) != leaf))
+
+
+def _as_floats(x: PyTree, is_wanted: Callable[[Any], bool]) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.astype(float) if is_wanted(leaf) else leaf, x)
+
+
 def without_missing_inputs(x: PyTree, y: Array) -> PyTree:
-    """A row that is left out may lack its `x` too, which would put NaN into derivatives."""
+    """A point that is left out may lack its `x` too, which would put NaN into derivatives.
+
+    It returns `x` itself if that is known to lack nothing.
+    """
     if not is_traced(y) and not np.isnan(y).any():
+        return x
+    if not any(map(_may_have_gaps, jax.tree.leaves(x))):
         return x
 
     def filled(leaf: Any) -> Any:
-        if not is_array(leaf) or leaf.shape[: y.ndim] != y.shape or leaf.dtype.kind != "f":
+        if not _may_have_gaps(leaf):
             return leaf
-        if not is_traced(leaf) and not np.isnan(leaf).any():
-            return leaf
-        xp = jnp if is_traced((leaf, y)) else np
-        is_missing = xp.isnan(y).reshape(-1, 1)
-        rows = leaf.reshape(y.size, -1)
-        stand_in = rows[xp.argmin(is_missing)][None]
-        return xp.where(is_missing & xp.isnan(rows), stand_in, rows).reshape(leaf.shape)
+        xp = jnp if is_traced(leaf) else np
+        is_gap = xp.isnan(leaf)
+        stand_in = leaf.ravel()[xp.argmin(is_gap.ravel())]
+        return xp.where(is_gap, stand_in, leaf)
 
     return jax.tree.map(filled, x)
+
+
+def _may_have_gaps(leaf: Any) -> bool:
+    if not is_array(leaf) or not leaf.size or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return False
+    return is_traced(leaf) or bool(np.isnan(leaf).any())
 
 
 def _is_list_of_numbers(x: Any) -> bool:
@@ -92,8 +126,7 @@ def _numbers(values: Any, label: str) -> Any:
 def _check_sigma(sigma: Any, y: Any) -> None:
     if jnp.iscomplexobj(sigma):
         raise TypeError("sigma must be real. For a complex y, it is the error of each part.")
-    pairs = zip(reversed(sigma.shape), reversed(y.shape), strict=False)
-    if sigma.ndim > y.ndim or any(n not in (1, size) for n, size in pairs):
+    if not broadcasts_to(sigma.shape, y.shape):
         raise ValueError(
             f"sigma has the shape {sigma.shape}, but y has {y.shape}. Give one standard deviation "
             "for all points, or one for each."

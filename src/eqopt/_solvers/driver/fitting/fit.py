@@ -19,12 +19,13 @@ from ...._math import (
     is_numeric,
     is_traced,
     safe_sqrt,
+    select,
     show,
     widened,
     working_dtype,
 )
-from ...._math.bounds import as_vectors
-from ...._math.derivatives import highest_precision, value_and_jacobian
+from ...._math.bounds import Limits, clipped, widest
+from ...._math.derivatives import highest_precision, probe, value_and_jacobian
 from ...._math.program import Program, Same
 from ...._math.vector import Matrix, Vector, as_tree, as_vector
 from ...._model.selectors import Selector
@@ -33,7 +34,8 @@ from ..inputs import BoundsLike, Limit, as_box, read_bounds
 from ..minimize import minimize
 from ..stopping import Status
 from .covariance import Spread, entry_names, spread_of_residuals
-from .data import Data, read_data, without_missing_inputs
+from .data import Data, predicted, read_data, without_missing_inputs
+from .precision import check_precision
 from .result import Curve, Fit
 from .robust import ROBUST_LOSSES
 from .unknowns import Unknowns
@@ -65,7 +67,8 @@ def fit(
         f: The model. It returns an array with the shape of `y`.
         start: The first guess, as any PyTree or module. Its floats are fitted, and so are its
             integers outside modules.
-        x: Any PyTree. Lists of numbers and pandas columns become arrays.
+        x: Any PyTree. Lists of numbers and pandas columns become arrays, and a DataFrame a dict
+            of them. NumPy's integers become floats, unless `f` needs integers.
         y: The real or complex data. Points whose `y` is NaN are left out.
         sigma: The standard deviation of all points, or of each. With it, the errors are absolute.
             Without it, they are scaled by the reduced chi-square.
@@ -76,8 +79,8 @@ def fit(
 
     Raises:
         ValueError: The prediction has another shape than `y`, `sigma` is not positive, there are
-            fewer points than parameters, the start is outside its bounds, or the model is not
-            finite at the start.
+            fewer points than parameters, the start is outside its bounds, the model is not
+            finite at the start, or float32 cannot hold the data.
 
     Example:
         ```python
@@ -96,16 +99,20 @@ def fit(
     limits = read_bounds(bounds, unknowns.model, unknowns.layout)
     names = entry_names(unknowns.free)
     _check_enough_points(data.y, len(names))
-    inputs = without_missing_inputs(data.x, data.y)
 
-    def predict(free: Named, frozen: Named) -> Array:
-        return _checked_prediction(f(unknowns.as_model(free | frozen), inputs), data.y)
+    def traced_at(x: PyTree) -> Program:
+        def predict(free: Named, frozen: Named) -> Array:
+            return _checked_prediction(predicted(f, unknowns.as_model(free | frozen), x), data.y)
+
+        return Program.trace(predict, unknowns.free, unknowns.frozen)
 
     with highest_precision():
-        model = Program.trace(predict, unknowns.free, unknowns.frozen)
-        problem = _Problem(
-            model, unknowns.free, unknowns.frozen, _targets(data, robust), limits, robust
-        )
+        model = traced_at(data.x)
+        check_precision(data, model.constants)
+        inputs = without_missing_inputs(data.x, data.y)
+        filled = None if inputs is data.x else traced_at(inputs)
+        targets = _targets(data, robust)
+        problem = _Problem(model, filled, unknowns.free, unknowns.frozen, targets, limits, robust)
         found = _compiled_for(problem)(problem)
     if not is_traced(found.status) and int(found.status) == Status.NONFINITE:
         _check_start(problem, names)
@@ -143,10 +150,10 @@ def _targets(data: Data, robust: str | None) -> _Targets:
     y = xp.where(is_kept, data.y, 0).astype(working_dtype(dtype_of(data.y)))
     omitted = xp.sum(~is_kept, dtype=np.int32)
     if data.sigma is not None:
-        sigma = xp.where(data.sigma > 0, data.sigma, np.nan).astype(y.real.dtype)
-        return _Targets(
-            y, is_kept, xp.where(is_kept, xp.broadcast_to(sigma, y.shape), 1), omitted, None
-        )
+        is_valid = (data.sigma > 0) & (data.sigma < np.inf)
+        sigma = xp.where(is_valid, data.sigma, np.nan).astype(y.real.dtype)
+        divisor = xp.where(is_kept, xp.broadcast_to(sigma, y.shape), 1)
+        return _Targets(y, is_kept, divisor, omitted, size=None)
     # The squares of data in physical units may be beyond the range of float32.
     size = xp.max(abs(y))
     size = xp.where((size > 0) & (robust is None), size, 1)
@@ -159,6 +166,7 @@ def _targets(data: Data, robust: str | None) -> _Targets:
 @dataclasses.dataclass(frozen=True)
 class _Problem:
     model: Program
+    filled: Program | None  # the model, with stand-ins for any NaN in x
     start: Named
     frozen: Named
     targets: _Targets
@@ -191,9 +199,10 @@ def _fitted(problem: _Problem) -> _Found:
     # One vector in place of many scalars makes the program far quicker to compile.
     start = as_vector(problem.start)
     y, is_kept, divisor, omitted, size = problem.targets
+    model = _safest_model(problem)
 
     def plain_residuals(x: Vector) -> Vector:
-        prediction = problem.model(as_tree(x, problem.start), problem.frozen)
+        prediction = model(as_tree(x, problem.start), problem.frozen)
         with jax.numpy_dtype_promotion("standard"):
             return as_vector(jnp.where(is_kept, (prediction - y) / divisor, 0), x.dtype)
 
@@ -202,7 +211,7 @@ def _fitted(problem: _Problem) -> _Found:
             return plain_residuals(x)
         return ROBUST_LOSSES[problem.robust].residuals(plain_residuals(x))
 
-    lower, upper = as_vectors(as_box(problem.limits, problem.start), problem.start)
+    lower, upper = _limits_as_vectors(problem)
     units = _units(start)
     bounds = {"params": (lower / units, upper / units)} if problem.limits else None
     loss = LeastSquares(lambda x: residuals(x * units))
@@ -221,8 +230,7 @@ def _fitted(problem: _Problem) -> _Found:
     if size is not None:
         spread = spread.scaled_by_scatter(safe_sqrt(chi2), dof)
         chi2 *= (size**2).astype(chi2.dtype)
-    # Short of a minimum, the curvature says nothing about the errors.
-    spread = spread._replace(root=spread.root * jnp.where(result.converged, 1, jnp.nan))
+    spread = spread.only_if(result.converged)
 
     stderr = as_tree(spread.stderr, jax.tree.map(widened, problem.start))
     return _Found(
@@ -241,6 +249,31 @@ def _fitted(problem: _Problem) -> _Found:
 
 _fully_compiled = jax.jit(_fitted)
 _quickly_compiled = jax.jit(_fitted, compiler_options=_QUICK_COMPILATION)
+
+
+def _safest_model(problem: _Problem) -> Program:
+    """The one with stand-ins for the NaN in x, unless they affect a point that is kept."""
+    model, filled = problem.model, problem.filled
+    if filled is None or filled.code != model.code:
+        return model
+    start = as_vector(problem.start)
+    # Parameters that are 0, or equal to each other, could hide the effect.
+    generic = jnp.where(start == 0, 1, start) * (1 + probe(0, start) / 100)
+
+    def kept_predictions(program: Program) -> Array:
+        prediction = program(as_tree(generic, problem.start), problem.frozen)
+        return as_vector(jnp.where(problem.targets.is_kept, prediction, 0), start.dtype)
+
+    given, changed = kept_predictions(model), kept_predictions(filled)
+    tolerance = jnp.finfo(given.dtype).eps ** 0.75 * jnp.max(abs(changed))
+    is_harmless = jnp.all(abs(given - changed) <= tolerance)
+    return Program(select(is_harmless, filled.constants, model.constants), model.code)
+
+
+def _limits_as_vectors(problem: _Problem) -> Limits:
+    box = as_box(problem.limits, problem.start)
+    ends = (clipped(end, box) for end in widest(problem.start))
+    return Limits(*(as_vector([end[name] for name in problem.start]) for end in ends))
 
 
 def _units(start: Vector) -> Vector:
@@ -280,9 +313,10 @@ def _check_enough_points(y: Array, unknowns: int) -> None:
 def _check_start(problem: _Problem, names: tuple[str, ...]) -> None:
     """Raise if it was the start that ended the run."""
     is_kept = problem.targets.is_kept
+    model = _safest_model(problem)
 
     def predictions(x: Vector) -> Vector:
-        return as_vector(problem.model(as_tree(x, problem.start), problem.frozen)[is_kept])
+        return as_vector(model(as_tree(x, problem.start), problem.frozen)[is_kept])
 
     values, jacobian = value_and_jacobian(predictions, as_vector(problem.start))
     if not np.isfinite(values).all():

@@ -17,7 +17,8 @@ from ...._model.paths import Flat
 from ..stopping import Status, has_converged
 from . import plot, report
 from .covariance import Spread, entry_names
-from .data import Data, read_inputs
+from .data import Data, predicted, read_inputs
+from .unknowns import in_order
 
 
 class Curve(NamedTuple):
@@ -26,6 +27,9 @@ class Curve(NamedTuple):
     function: Same
     layout: Layout
     robust: str | None
+
+    def at(self, params: PyTree, x: PyTree) -> Array:
+        return jnp.asarray(predicted(self.function.held, params, x))
 
 
 class Fit(eqx.Module, Generic[Tree]):
@@ -38,7 +42,8 @@ class Fit(eqx.Module, Generic[Tree]):
             two parts. They are NaN if the fit has not converged.
         covariance: In the order of `names`.
         correlation: In the same order.
-        names: One for each number that was fitted, such as `"rate"` or `"w[0, 1]"`.
+        names: One for each number that was fitted, such as `"rate"` or `"w[0, 1]"`, in the order
+            of the leaves of `params`.
         chi2: The sum of the squared residuals in units of `sigma`, or of their robust loss.
         reduced_chi2: `chi2 / dof`.
         dof: The number of points, less the number of parameters that they determine. A complex
@@ -75,10 +80,10 @@ class Fit(eqx.Module, Generic[Tree]):
         self._require_one("band")
         x = read_inputs(x)
         model, layout = Flat(self.params), self._curve.layout
-        free = layout.pick(layout.read(model))
+        free = in_order(layout, layout.read(model))
 
         def curve(vector: Vector) -> Array:
-            return widened(self._curve.function.held(layout.write(model, as_tree(vector, free)), x))
+            return widened(self._curve.at(layout.write(model, as_tree(vector, free)), x))
 
         with highest_precision():
             vector = as_vector(free)
@@ -92,9 +97,7 @@ class Fit(eqx.Module, Generic[Tree]):
         If `x` is not one number for each point, the points are drawn in their order.
         """
         self._require_one("plot")
-        return plot.figure(
-            self._data, lambda x: self._curve.function.held(self.params, x), self.band
-        )
+        return plot.figure(self._data, lambda x: self._curve.at(self.params, x), self.band)
 
     def __str__(self) -> str:
         if is_traced(self) or jnp.ndim(self.status):
