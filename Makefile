@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENVS ?= .venv
 TESTS ?= tests
 
-.PHONY: demo test test-slow test-oracles test-sanitize test-package lint docs notebooks bench bench-gpu
+.PHONY: demo test test-slow test-oracles test-bench-gpu test-sanitize test-package lint docs notebooks bench bench-gpu
 
 demo: $(VENVS)/demo/ready
 	$(<D)/bin/python examples/digits.py
@@ -16,6 +16,10 @@ test-slow: $(VENVS)/test/ready
 
 test-oracles: $(VENVS)/oracles/ready
 	$(<D)/bin/python -m pytest -q tests/oracles
+
+# The oracles' environment has PyTorch, so that its rows run too.
+test-bench-gpu: $(VENVS)/oracles/ready
+	$(MAKE) bench-gpu SMALL=1 PYTHON=$(<D)/bin/python
 
 test-sanitize: $(VENVS)/test/ready
 	bash .ci/sanitize $(<D)/bin/python

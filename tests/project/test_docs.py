@@ -12,10 +12,10 @@ import pytest
 
 import eqopt
 from tests.project.test_public_api import public_objects
-from tests.support import gradient_like, mlp
+from tests.support import gradient_like, mlp, quick_first
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCK = re.compile(
     r"^( *)```python\n(.*?)^\1```\n?(?:\n```text\n(.*?)\n```)?", re.DOTALL | re.MULTILINE
 )
@@ -39,13 +39,13 @@ def run_blocks(text, namespace, capsys):
             assert shown in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch, capsys, lenient):
+@pytest.mark.parametrize("name", quick_first(PAGES, {"README.md", "index.md", "writing.md"}))
+def test_page(name, tmp_path, monkeypatch, capsys, lenient):
     monkeypatch.chdir(tmp_path)
-    run_blocks(page.read_text(encoding="utf-8"), {"__name__": "page"}, capsys)
+    run_blocks(PAGES[name].read_text(encoding="utf-8"), {"__name__": "page"}, capsys)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", quick_first(EXAMPLES, {"AdamW", "Groups", "save"}))
 def test_docstring(name, tmp_path, monkeypatch, capsys, lenient):
     def loss_fn(model, batch):
         return jnp.mean(jax.vmap(model)(batch) ** 2)

@@ -136,3 +136,8 @@ def test_the_summary_folds_repeated_layers():
     assert list(rows) == ["blocks.0-11.experts.0-2", "blocks.0-3,5-11.norm1", "blocks.4.norm1"]
     assert rows["blocks.0-11.experts.0-2"]["state bytes"] == str(12 * 3 * 2 * 4)
     assert len(summary_rows(opt, fold=False)) == 48
+
+
+def test_the_summary_gives_the_peak_at_the_start_of_a_warm_up():
+    opt = SGD(eqopt.schedules.WarmupCosine(0.5, 10, 100)).init(MODEL)
+    assert summary_rows(opt)["header"]["learning rate"] == "0 (peak 0.5)"

@@ -35,11 +35,13 @@ def restored(like: AnyComponent, saved: Mapping[str, Any], source: str) -> AnyCo
     arrays |= {key: expected[key] for key in added}  # until the `upgrade` hooks have run
 
     wanted, found = _outlines(expected), _outlines(arrays)
+    fix = "Construct the optimizer, and init it, as in the run that saved this state."
+    if any(key.startswith("remainder/") for key in wanted.keys() ^ found.keys()):
+        fix += " Only a Storage with compensated rounding has remainders."
     raise_if_any(
         f"{source} does not fit this {type(like).__name__}",
         differences(wanted, found, same_kind) or overflows(wanted, arrays),
-        "Construct the optimizer, and init it, as in the run that saved this state. "
-        "Only a Storage with compensated rounding has remainders.",
+        fix,
     )
 
     def fill(prefix: str, component: Component) -> Component:

@@ -303,8 +303,11 @@ class _Transfer:
             by_old_row = jnp.broadcast_to(joined_at, (old_shape[0], *ones))
             return (key, name), jnp.where(rows.reshape(-1, *ones) < 0, count, by_old_row[rows])
         if is_traced(rows) or np.any(rows < 0):
-            what = f"the ages of fresh rows, since {type(component).__name__} is not elementwise"
-            fix = "Their bias correction would be that of the old rows."
+            what = f"a separate step count for fresh rows, in {type(component).__name__}"
+            fix = (
+                "It is not elementwise, so they would share the count of the old rows. That "
+                "matters only if it corrects a bias."
+            )
             self._losses[_Loss(what, fix)].append(name)
         return (key, name), jnp.min(joined_at)
 

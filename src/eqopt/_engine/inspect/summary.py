@@ -15,7 +15,7 @@ from ..._model.paths import Flat
 from ..._protocol.component import Component, setup_of
 from ..._protocol.hyper import domains
 from ..._protocol.nesting import components, group_of
-from ..._protocol.settings import Kind, kind_of
+from ..._protocol.settings import AbstractSchedule, Kind, kind_of
 from ..leaves import selectors_picking
 from ..step import driver
 from ..step.context import scheduled_at
@@ -103,7 +103,13 @@ def _learning_rates(outermost: Component) -> Column:
     for _, component in components(outermost):
         if kind_of(component) is Kind.RULE and "learning_rate" in domains(component):
             rate = np.asarray(vars(scheduled_at(component, component.count))["learning_rate"])
-            column |= {name: _span(rate * factors[name]) for name in setup_of(component).trainable}
+            schedule, peak = vars(component)["learning_rate"], 0
+            if rate == 0 and isinstance(schedule, AbstractSchedule):  # as at the start of a warm-up
+                peak = np.max(schedule._levels(), initial=0)
+            for name in setup_of(component).trainable:
+                column[name] = _span(rate * factors[name])
+                if peak:
+                    column[name] += f" (peak {_span(peak * factors[name])})"
     return column
 
 
@@ -193,7 +199,7 @@ def _why_not(parameter: Parameter) -> str:
         return f"no, {parameter.dtype}"
     if _kernel.is_worth_a_call([math.prod(parameter.shape)]):
         return "no, its formula"
-    return "no, its size or formula"
+    return "no, the kernel does not suit its size or its formula"
 
 
 def _values(parameters: dict[str, Parameter]) -> int:
