@@ -60,7 +60,11 @@ def scale_gradient(tree: Tree, scale: ArrayLike) -> Tree:
     arrays = [(site, leaf) for site, leaf in flat if eqx.is_inexact_array(leaf)]
     raise_if_any(
         f"A scale of shape {shape} does not broadcast to every leaf",
-        (f"{site.name}: shape {x.shape}" for site, x in arrays if not _expands(shape, x.shape)),
+        (
+            f"{site.name}: shape {x.shape}"
+            for site, x in arrays
+            if not broadcasts_to(shape, x.shape)
+        ),
         "Pass a scalar, or scale these leaves separately.",
     )
     if not is_traced(scale) and not np.any(np.asarray(scale)):
@@ -203,11 +207,6 @@ def extract_fns_kwargs(
 def _keywords(function: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
     return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-
-
-def _expands(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)
 
 
 def _broadcast_shapes(**shapes: tuple[int, ...]) -> tuple[int, ...]:

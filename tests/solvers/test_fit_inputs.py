@@ -136,3 +136,8 @@ def test_a_pandas_start_is_refused():
 def test_uncertainty_with_no_degree_of_freedom_is_infinite():
     found = eqopt.uncertainty(eqopt.LeastSquares(lambda p: p - 1), jnp.ones(2))
     assert np.all(found.stderr == np.inf)
+
+
+def test_scipys_form_of_bounds_is_answered_with_ours():
+    with pytest.raises(TypeError, match="every parameter the same bounds"):
+        eqopt.fit(lambda p, x: p["a"] * x, {"a": 1}, [1, 2], [2, 4], bounds=(0, np.inf))

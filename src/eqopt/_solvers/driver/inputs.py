@@ -80,6 +80,11 @@ class Limit(NamedTuple):
 def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Limit]:
     """By name. A parameter that several selectors pick must keep to all their bounds."""
     limits: dict[str, Limit] = {}
+    if isinstance(bounds, tuple | list) and not all(isinstance(x, tuple | list) for x in bounds):
+        raise TypeError(
+            'bounds must be a dict by name, as in {"rate": (0, None)}. To give every parameter '
+            'the same bounds, write {"*": (lower, upper)}.'
+        )
     for selector, interval in as_pairs(bounds, "bounds"):
         if not isinstance(interval, tuple | list) or len(interval) != 2:
             raise TypeError(

@@ -75,7 +75,7 @@ def _cells(row: Row) -> tuple[str, str]:
     if row.is_frozen:
         return plain, "  frozen"
     if row.is_at_bound:
-        return plain, "  at a bound, so it has no error"
+        return plain, "  at a bound, so its error is undefined"
     if row.error == math.inf:
         return plain, "± inf   not determined by the data"
     if not row.error > 0 or not math.isfinite(row.value):
