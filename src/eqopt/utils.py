@@ -23,6 +23,7 @@ from ._math import (
     safe_sqrt,
     working_dtype,
 )
+from ._math.shapes import broadcasts_to
 from ._model.paths import Flat
 
 __all__ = [
@@ -58,13 +59,10 @@ def scale_gradient(tree: Tree, scale: ArrayLike) -> Tree:
         raise TypeError(f"scale must be a real number or array, not {scale!r}.")
     flat, shape = Flat(tree), np.shape(scale)
     arrays = [(site, leaf) for site, leaf in flat if eqx.is_inexact_array(leaf)]
+    misfits = [(site, x) for site, x in arrays if not broadcasts_to(shape, x.shape)]
     raise_if_any(
         f"A scale of shape {shape} does not broadcast to every leaf",
-        (
-            f"{site.name}: shape {x.shape}"
-            for site, x in arrays
-            if not broadcasts_to(shape, x.shape)
-        ),
+        (f"{site.name}: shape {x.shape}" for site, x in misfits),
         "Pass a scalar, or scale these leaves separately.",
     )
     if not is_traced(scale) and not np.any(np.asarray(scale)):
