@@ -1,11 +1,13 @@
 """What a formula receives besides its arrays: a `Leaf`, and a plain copy of its component."""
 
+import functools
 import hashlib
 from typing import Any
 
 import numpy as np
 
 from .._math import cast, is_inexact_array, is_real, real_dtype
+from .._model.axes import Axes, Role
 from .._protocol.component import Component, overrides, setup_of
 from .._protocol.fields import altered, arguments, is_labelled, is_selector, tracked_keys
 from .._protocol.hyper import domains
@@ -20,7 +22,15 @@ def leaf_of(component: Component, name: str, count: Any = None) -> Leaf:
     selectors = selectors_picking(component, name)
     decays = "no_decay" not in selectors
     seed = seed_of(component, name)
-    return Leaf(count, parameter.role, parameter.axes, decays, selectors=selectors, seed=seed)
+    leaf = _leaf_like(parameter.role, parameter.axes, decays, selectors)
+    return altered(leaf, count=count, seed=seed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _leaf_like(role: Role, axes: Axes, decays: bool, selectors: tuple[str, ...]) -> Leaf:
+    """Constructing a module is slow, so parameters that are alike share a Leaf to copy."""
+    count: Any = None
+    return Leaf(count, role, axes, decays, selectors=selectors)
 
 
 def axes_behind_slots(component: Component, name: str) -> str | None:

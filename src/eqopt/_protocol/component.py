@@ -40,7 +40,7 @@ _DEFAULTS: set[Callable[..., Any]] = set()
 _BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the structure of each as a PyTree
 
 # Class attributes that a subclass sets, and so cannot use for fields.
-_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "slot_family"}
+_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "skips_itself", "slot_family"}
 _DECLARATIONS |= {"batch_limit", "accelerator_batch_limit"}
 _FORMULAS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
 
@@ -72,6 +72,8 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         exact_slots: Slots that `Storage` must not compress, such as copies of weights.
         elementwise: Promises that its formulas treat each entry by itself, so that the learning
             rate or `leaf.count` may arrive as an array that broadcasts.
+        skips_itself: Promises that its `apply` changes nothing where `ctx.when` is false. The
+            engine then puts no branch around it, which would be slow to compile around its own.
         slot_family: Classes with the same family give their slots the same meaning, so `carry`
             moves slots between them. Without one, slots move only within a class and its
             subclasses. In Adam's family, `"moments"`, `mu` is a moving average of the gradient
@@ -89,6 +91,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     traits: ClassVar[tuple[Trait, ...]] = ()
     exact_slots: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[bool] = False
+    skips_itself: ClassVar[bool] = False
     slot_family: ClassVar[str | None] = None
     batch_limit: ClassVar[int] = 0
     accelerator_batch_limit: ClassVar[float] = 0

@@ -27,6 +27,7 @@ class Context(abc.ABC):
     Its dicts go by parameter name, and hold arrays of at least float32.
 
     Attributes:
+        when: For an optimizer that `skips_itself`: if this is false, it must change nothing.
         weight: What `step` was given as `weight=`, or `None`.
         rates: The factors that wrappers put on the learning rates of single parameters.
         bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for
@@ -36,6 +37,7 @@ class Context(abc.ABC):
         shards: The named axes over which `Distributed` says that the parameters are split.
     """
 
+    when: Flag = True
     weight: Scalar | None = None
     rates: Named = dataclasses.field(default_factory=dict)
     bounds: Bounds = dataclasses.field(default_factory=dict)

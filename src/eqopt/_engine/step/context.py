@@ -27,7 +27,7 @@ from ..._math.bounds import Bounds
 from ..._math.derivatives import Term
 from ..._model.parameter import Parameter
 from ..._model.paths import Flat, Structure
-from ..._protocol.component import AnyComponent, Component, Outcome, overrides, setup_of
+from ..._protocol.component import AnyComponent, Component, Outcome, overrides, promises, setup_of
 from ..._protocol.context import Context, Formula
 from ..._protocol.fields import altered
 from ..._protocol.leaf import Leaf
@@ -94,7 +94,7 @@ class StepContext(Context):
 
     def for_hook(self, component: Component, **changes: Any) -> Self:
         """The context of a component within this one."""
-        changes = {"update_number": None, "runs": []} | changes
+        changes = {"update_number": None, "runs": [], "when": True} | changes
         step = self._step_of(component)
         return dataclasses.replace(self, component=component, schedule_step=step, **changes)
 
@@ -146,6 +146,9 @@ class StepContext(Context):
 
         if when is True:
             outcome = inner._advance(ctx.for_update(inner, grads, params))
+        elif is_traced(when) and promises(inner, "skips_itself"):
+            own = ctx.for_update(inner, grads, params)
+            outcome = inner._advance(dataclasses.replace(own, when=when))
         else:
             outcome = ctx._advance_if(when, inner, grads, params)
         if outcome.component is not inner:

@@ -1,7 +1,7 @@
 """The one loop over the parameters, on behalf of every rule, wrapper and transform."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -128,7 +128,6 @@ class _Calls:
         self._is_elementwise = promises(component, "elementwise")
         self._squares = is_update and "squares" in component.traits
         self._bare_copy = functools.cache(functools.partial(bare_copy, component))
-        self._leaves: dict[Hashable, Leaf] = {}
 
     def prepare(self, batch: Batch) -> tuple[Call, Arguments]:
         first = batch.names[0]
@@ -165,13 +164,11 @@ class _Calls:
 
     def _leaf(self, batch: Batch) -> Leaf:
         first = batch.names[0]
-        # Constructing a module is slow, so parameters of one kind share a Leaf to copy.
-        kind = self._setup.plan.kinds[first]
-        if kind not in self._leaves:
-            self._leaves[kind] = leaf_of(self._component, first)
+        leaf = leaf_of(self._component, first, self._ages[first])
+        if len(batch.names) == 1:
+            return leaf
         seeds = [seed_of(self._component, name) for name in batch.names]
-        seed = seeds[0] if len(seeds) == 1 else tuple(np.transpose(seeds))
-        return altered(self._leaves[kind], count=self._ages[first], seed=seed)
+        return altered(leaf, seed=tuple(np.transpose(seeds)))
 
     def _rate_factor(self, batch: Batch) -> Array | None:
         if self._rate_factors.keys().isdisjoint(batch.names):

@@ -61,6 +61,7 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
     _value: Scalar | None = tracked(None)  # their loss, if an optimizer within needs it
 
     moves_weights = False
+    skips_itself = True
     elementwise = True
     exact_slots = ("acc_grads",)
 
@@ -84,7 +85,7 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         }
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
-        accepted = self._accepts(grads, ctx)
+        accepted = ctx.when & self._accepts(grads, ctx)
         weight = 1.0 if ctx.weight is None else ctx.weight
         total = self._weight + weight
         # A running mean cannot overflow, as a sum of finite gradients can.
@@ -106,7 +107,7 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         waiting = select(accepted, waiting, {name: getattr(self, name) for name in waiting})
         opt = ctx.with_slots(opt, acc_grads=emptied).evolve(
             inner=inner,
-            has_updated=applied,
+            has_updated=select(ctx.when, applied, self.has_updated),
             _holds_sum=jnp.where(accepted, not self.use_grad_mean, self._holds_sum),
             **jax.tree.map(lambda x: jnp.where(is_full, 0, x), waiting),
         )
