@@ -1,6 +1,6 @@
 """Print optimizers and schedules as the calls that would construct them, within 100 columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import wadler_lindig as wl
@@ -40,5 +40,5 @@ def _doc(value: Any) -> wl.AbstractDoc:
     return wl.TextDoc(" ".join(show(value).split()))
 
 
-def _bracketed(begin: str, docs: list[wl.AbstractDoc], end: str) -> wl.AbstractDoc:
+def _bracketed(begin: str, docs: Sequence[wl.AbstractDoc], end: str) -> wl.AbstractDoc:
     return wl.bracketed(wl.TextDoc(begin), docs, wl.comma, wl.TextDoc(end), indent=4)
