@@ -23,15 +23,15 @@ def transformer(
 ) -> AbstractOptimizer:
     """A template that trains a transformer from scratch, with its schedule, groups and decay.
 
-    Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at rates that follow each
-    layer's width and the length of the run. Print the result to see the recipe.
+    Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at learning rates that depend on
+    each layer's width and the length of the run. Print the result to see the recipe.
 
-    It goes by each parameter's `Role`, so give `init` a `trace=`. `init` refuses a model if it
-    cannot tell the output layer, or the axes of some array. Only matrices, heads and embeddings
-    are decayed.
+    It treats each parameter according to its `Role`, so give `init` a `trace=`. `init` refuses a
+    model if it cannot tell the output layer, or the axes of some array. Only matrices, heads and
+    embeddings are decayed.
 
     Args:
-        total_steps: The number of updates in the run. The rates reach zero there.
+        total_steps: The number of updates in the run. The learning rates reach zero there.
         head: Without a trace, a selector for the output layer, or `None` if that is tied to
             the embedding.
         rate_scale: A factor on every learning rate.

@@ -72,8 +72,8 @@ def _narrowed(bound: Any, dtype: Any, side: int) -> Array:
 class Box(AbstractProjection):
     """Each element between `lower` and `upper`.
 
-    Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. They
-    round inward to the parameter's dtype. Real and imaginary parts are bounded separately.
+    Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. They are
+    rounded inward to the parameter's dtype. Real and imaginary parts are bounded separately.
     """
 
     lower: ArrayLike = eqx.field(converter=_as_bound)

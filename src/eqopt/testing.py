@@ -26,7 +26,7 @@ def check_optimizer(
     skip: Collection[str] = (),
     progress: bool = True,
 ) -> None:
-    """Run an optimizer through the contract, and raise if it breaks any of it.
+    """Test that an optimizer behaves as eqopt requires, and raise an error if it does not.
 
     It takes a rule, a wrapper or a transform, and supplies what that needs: the value of the loss,
     the loss itself, or its residuals. A transform runs in a `Chain` before `SGD(0.05)`. It has no

@@ -185,9 +185,9 @@ def canonicalize_dtype(dtype: DTypeLike | None) -> np.dtype | None:
 def extract_fns_kwargs(
     fns: Iterable[Callable[..., Any]], kwargs: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Share out keywords among functions, by the names in their signatures.
+    """Distribute keyword arguments among functions, by the names in their signatures.
 
-    A keyword goes to every function that names it; `**kwargs` claims none.
+    A keyword goes to every function that names it; a `**kwargs` parameter does not count.
 
     Returns:
         A list with each function's keywords, and the keywords that none of them takes.

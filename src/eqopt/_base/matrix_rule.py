@@ -17,10 +17,11 @@ from .rule import AbstractRule, State
 class AbstractMatrixRule(AbstractRule[State]):
     """A rule for parameters that hold `(out, in)` matrices, such as `Muon` and `Shampoo`.
 
-    Implement `init_matrices` and `step_matrices`. They are `init_leaf` and `step_leaf`, but they
-    get only parameters whose inputs and outputs are known. `leaf.axes.to_matrices` views such a
+    Implement `init_matrices` and `step_matrices`. They work like `init_leaf` and `step_leaf`, but
+    receive only parameters whose inputs and outputs are known. `leaf.axes.to_matrices` views such a
     parameter as a batch of matrices, whether it is a convolution, a stack of layers or a fused
-    projection. The class brings a learning rate and decoupled weight decay, which `moved` applies.
+    projection. The class provides a learning rate and decoupled weight decay, which `moved`
+    applies.
 
     Example:
         ```python
@@ -39,11 +40,11 @@ class AbstractMatrixRule(AbstractRule[State]):
         ```
 
     Attributes:
-        no_decay: A selector for the parameters that `weight_decay` spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`.
         outputs_last: How to read an undeclared array. `True` is `(in, out)`, as in Flax and in
             `x @ W`, and `False` is `(..., out, in)`. By default such an array is a `TypeError`.
-        takes_vectors: Set it in a subclass that accepts biases and other vectors too. It sees
-            each layer of those as one column, whose `leaf.axes.inputs` is empty.
+        takes_vectors: Set it in a subclass that accepts biases and other vectors too. Each layer's
+            vector is then viewed as one column, and its `leaf.axes.inputs` is empty.
     """
 
     learning_rate: Hyper = required_hyper(at_least=0)
@@ -103,5 +104,5 @@ class AbstractMatrixRule(AbstractRule[State]):
         return self.step_matrices(grad, param, state, altered(leaf, axes=self.axes_of(leaf)))
 
     def can_carry_rows(self, leaf: Leaf) -> bool:
-        """Only if the first axis runs over whole matrices, since their state may mix rows."""
+        """True only if the first axis indexes whole matrices: a matrix's state may mix rows."""
         return 0 in self.axes_of(leaf).stack

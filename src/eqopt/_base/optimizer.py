@@ -42,12 +42,12 @@ class AbstractOptimizer(AbstractStateful):
     ) -> tuple[Tree, Self]:
         """Apply one gradient, and return the updated model and the updated optimizer.
 
-        It runs compiled outside jit too.
+        It is compiled even when you call it outside jit.
 
         Args:
             grads: The gradient, as `eqx.filter_grad` or `jax.grad` gives it.
             params: The model.
-            value: The loss, for a rule that needs it. Under `LossScale`, the unscaled one.
+            value: The loss, for a rule that needs it. Under `LossScale`, pass the unscaled loss.
             weight: This micro-batch's weight in `MultiSteps`, such as its number of tokens.
 
         Raises:
@@ -143,14 +143,14 @@ class AbstractOptimizer(AbstractStateful):
         return layout.write(model, averages)
 
     def master_params(self, params: Tree) -> Tree:
-        """The model in working precision, with the low bits that are kept beside it."""
+        """The model in at least float32, with the low bits that compensated rounding stores."""
         model, named = read_model(self, params)
         setup = setup_of(self)
         frozen = {name: widened(named[name]) for name in setup.layout.untrained}
         return setup.layout.write(model, frozen | weights.working_params(setup, named))
 
     def observe(self, value: ArrayLike) -> Self:
-        """Hand a validation metric, lower being better, to `ReduceOnPlateau`."""
+        """Pass a validation metric to `ReduceOnPlateau`. Lower values count as better."""
         setup_of(self)
         if not having(self, "listens"):
             raise TypeError(
@@ -175,7 +175,7 @@ class AbstractOptimizer(AbstractStateful):
         weight decay of the next update, and the bytes of its state.
 
         Args:
-            fold: In a model of over 40 parameters, show repeated layers that agree in one row,
-                such as `blocks.0-11.weight`, with the bytes of them all.
+            fold: In a model of over 40 parameters, merge repeated layers with the same entries into
+                one row, such as `blocks.0-11.weight`, which shows their total bytes.
         """
         return summary.table(self, fold)

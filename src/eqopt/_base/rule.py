@@ -27,9 +27,10 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
     """An optimizer defined by its formula for one parameter.
 
     Declare `learning_rate` and any other hyperparameters with `hyper`, and implement
-    `init_leaf` and `step_leaf`. The engine walks the tree, checks, casts, evaluates
-    schedules, stores and shards. The type argument, if any, declares the slots, which
-    jaxtyping then checks with `*shape` bound to the parameter's.
+    `init_leaf` and `step_leaf`. eqopt loops over the parameters, checks and casts them, evaluates
+    schedules, and stores and shards the state. Each state array that a rule keeps for a parameter
+    is called a *slot*. The optional type argument declares the slots, and jaxtyping then checks
+    them with `*shape` bound to the parameter's shape.
 
     It may override any of the hooks that `AbstractTreeRule` lists, except `apply`.
 
@@ -58,7 +59,7 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
 
     Attributes:
         decoupled_decay: Declares that `weight_decay` does nothing but subtract
-            `learning_rate * weight_decay * param`, which the modifiers need to know.
+            `learning_rate * weight_decay * param`, which wrappers such as `Cautious` need to know.
     """
 
     _count: Count = tracked(0)
@@ -93,7 +94,8 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> State:
         """The state of one parameter: a dict from slot names to arrays.
 
-        A slot made from the values of `param` starts from the weights of the first update.
+        A slot that is computed from the values of `param` uses the weights as they are at the first
+        update.
         """
 
     @abc.abstractmethod
@@ -107,7 +109,7 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
         """
 
     def eval_leaf(self, param: Tensor, state: State, leaf: Leaf) -> Tensor:
-        """The value to evaluate with. Override it if that is not the one trained on."""
+        """The value to evaluate with. Override it if that differs from the trained value."""
         return param
 
     @hook
@@ -165,10 +167,12 @@ class AbstractTreeRule(AbstractOptimizer, Generic[State]):
     def apply(
         self, grads: Named, params: Named, ctx: Context
     ) -> tuple[Named, Self] | tuple[Named, Self, Flag]:
-        """The new parameters and the new rule, from dicts by name in working precision.
+        """Return the new parameters and the new rule.
 
-        Schedules on `self` are already evaluated. The engine restores every hyperparameter,
-        counts, and checks what comes back. A third value may say that no update was made.
+        `grads` and `params` are dicts keyed by parameter name, in at least float32. Schedules on
+        `self` are already evaluated. Afterwards, eqopt restores every hyperparameter, advances the
+        count and checks the result. You may return a third value that says whether an update was
+        made.
         """
 
     def _advance(self, ctx: StepContext) -> Outcome:

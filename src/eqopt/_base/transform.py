@@ -20,7 +20,7 @@ from .stateful import AbstractStateful
 
 
 class AbstractTransform(AbstractStateful, Generic[State]):
-    """Gradients in, gradients out. It applies no learning rate and no sign.
+    """A map from gradients to gradients. It applies no learning rate and no minus sign.
 
     Put transforms before an optimizer with `Chain`, or use one by itself through `init`
     and `update`. To write one, declare hyperparameters with `hyper`, implement
@@ -62,7 +62,7 @@ class AbstractTransform(AbstractStateful, Generic[State]):
     def update_leaf(
         self, grad: Tensor, param: Tensor, state: State, leaf: Leaf
     ) -> tuple[Tensor, State]:
-        """One parameter's new gradient and new state, under the terms of `step_leaf`.
+        """One parameter's new gradient and new state. Arrays are as for `step_leaf`.
 
         `param` is None when `update` is called without parameters.
         """

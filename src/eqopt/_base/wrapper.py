@@ -31,7 +31,7 @@ _REFUSED_BY_ACCUMULATORS: Refusals = {
 
 
 class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
-    """An optimizer around another, which it runs with `ctx.run`.
+    """An optimizer that wraps another optimizer, which it runs with `ctx.run`.
 
     Example:
         ```python
@@ -43,12 +43,13 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         ```
 
     Attributes:
-        inner: The optimizer within. If it is a dict of optimizers, its keys are groups, which
+        inner: The wrapped optimizer. If it is a dict of optimizers, its keys are groups, which
             prefix their metrics and can be named in `replace(group=...)`.
-        moves_weights: Whether it returns other weights than `inner` did. If so it refuses
-            optimizers that own their weights, and constraints within still hold on its result.
-        refuses: For each trait or need that no optimizer within may have, the reason, or
-            `(reason, fix)`.
+        moves_weights: Whether it changes the weights that `inner` returns. If so, it cannot wrap an
+            optimizer whose state would be wrong after such a change, and the constraints of the
+            wrapped optimizers still hold on its result.
+        refuses: Maps each trait or need that the wrapped optimizers must not have to the reason, or
+            to `(reason, fix)`.
     """
 
     inner: Inner

@@ -30,22 +30,24 @@ _CHOOSE = (
 
 @checked
 def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | None = None) -> Tree:
-    """Read a file that `save` wrote, into a tree shaped and placed like `like`.
+    """Read a file that `save` wrote, with the structure and device placement of `like`.
 
     Args:
         path: The file.
         like: The tree as a new run would build it. It may be abstract, from
-            `eqx.filter_eval_shape`. An Ellipsis skips that part of the file, unread, and
-            comes back as it is: `model, _ = load(path, (model, ...))`. A list of plain numbers
-            or strings comes back at its saved length.
-        hyperparameters: Whose to use if `like` was constructed with others than the saved run
-            was: `"saved"`, or `"current"` for the hyperparameters, schedules and options of
-            `like`. By default such a difference is a `TypeError`, and the run goes on with the
-            values that it had reached.
+            `eqx.filter_eval_shape`. An Ellipsis skips that part of the file, and is returned
+            unchanged: `model, _ = load(path, (model, ...))`. A list of plain numbers or strings
+            comes back at its saved length.
+        hyperparameters: Which hyperparameters to use if `like` and the saved run were constructed
+            with different ones. `"saved"` uses those in the file, and `"current"` uses the
+            hyperparameters, schedules and options of `like`. By default such a difference is a
+            `TypeError`. If there is no difference, the run continues with the values that it had
+            when it was saved.
 
     Raises:
         TypeError: The file holds another optimizer, model, shape or dtype.
-        ValueError: The file is damaged, foreign, or from a newer release, or `path` is a URL.
+        ValueError: The file is damaged, not written by eqopt, or from a newer release, or `path` is
+            a URL.
     """
     if hyperparameters not in (None, "saved", "current"):
         raise ValueError(f'hyperparameters must be "saved" or "current", not {hyperparameters!r}.')

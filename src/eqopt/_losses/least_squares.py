@@ -18,7 +18,8 @@ class LeastSquares(eqx.Module):
     """The sum of the squares of any PyTree of residuals, as a loss for any optimizer.
 
     `LevenbergMarquardt` needs one, since it works on the residuals themselves. There is no
-    factor of a half and no mean: to weigh a term, multiply its residuals by the weight's root.
+    factor of a half and no mean: to weight a term, multiply its residuals by the square root of the
+    weight.
 
     Attributes:
         residual_fn: `(params, *args, **kwargs) -> residuals`, real or complex.

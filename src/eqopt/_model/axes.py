@@ -24,11 +24,12 @@ class Role(enum.Enum):
     Attributes:
         MATRIX: The weight of a linear, convolutional or recurrent layer.
         HEAD: The last such weight before the model's output, or that of a router. Only a trace
-            or a declaration tells it from a `MATRIX`.
-        EMBEDDING: A table whose rows are looked up, or that is added to the data or joined with it.
+            or a declaration can distinguish it from a `MATRIX`.
+        EMBEDDING: A table whose rows are looked up, or that is added to the data or concatenated
+            with it.
         BIAS: A vector that is added to the data.
         NORM: The gain or shift of a normalisation layer.
-        OTHER: Any other array, and one that nothing explains, like those in a plain dict.
+        OTHER: Any other array, or one whose role is unknown, as in a plain dict without a trace.
     """
 
     MATRIX = "matrix"
@@ -56,8 +57,9 @@ class Axes:
             be empty if there is one along each.
         known: False for an undeclared array of rank 2 or more. Its last two axes then stand in
             for the outputs and inputs, which suits only a formula that treats both alike.
-        is_dense: It has several input axes, and a layer or the trace has shown that it is no
-            convolution, as for the output kernel of attention, `(heads, size, width)`.
+        is_dense: Whether it has several input axes but is known, from its layer or the trace, not
+            to be a convolution. An example is the output kernel of attention,
+            `(heads, size, width)`.
     """
 
     shape: tuple[int, ...]
@@ -87,7 +89,7 @@ class Axes:
 
         Args:
             needed_by: The name of the optimizer that has to know, for the message.
-            name: That of the parameter. Within `init_leaf`, the engine adds it.
+            name: The parameter's name. Within `init_leaf`, eqopt adds it for you.
         """
         if not self.known:
             example = "in out" if len(self.shape) == 2 else "... in out"

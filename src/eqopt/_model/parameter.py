@@ -26,9 +26,9 @@ class Parameter(NamedTuple):
         axes: Its shape, and what each axis means.
         source: Where the role came from, or `None` if the array is undeclared.
         layer: The name of the layer class that owns it, if one does.
-        frozen: Whether the whole optimizer leaves it alone, not just one group.
+        frozen: Whether it is frozen for the whole optimizer, rather than just outside one group.
         domain: The values that it may take, if it is another optimizer's hyperparameter.
-        is_tied: The trace showed it to be both a table and the matrix that maps back to its rows.
+        is_tied: Whether the trace showed that it is both an embedding table and the output layer.
         may_decay: False if the trace showed that it is read only through `stop_gradient`.
         is_locked: The model itself says that it never trains, as `paramax.NonTrainable` does.
     """

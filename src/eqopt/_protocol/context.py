@@ -22,14 +22,14 @@ Formula: TypeAlias = Callable[..., tuple[Array, Any]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context(abc.ABC):
-    """The `ctx` that hooks receive. Only the engine makes one.
+    """The `ctx` that hooks receive. You never construct one yourself.
 
-    Its dicts go by parameter name, and hold arrays of at least float32.
+    Its dicts are keyed by parameter name, and hold arrays of at least float32.
 
     Attributes:
         when: For an optimizer that `skips_itself`: if this is false, it must change nothing.
         weight: What `step` was given as `weight=`, or `None`.
-        rates: The factors that wrappers put on the learning rates of single parameters.
+        rates: The factors by which wrappers multiply the learning rates of individual parameters.
         bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for
             the parameters that have any.
         units: From `minimize`, a natural size for a change of each entry: the loss has a
@@ -58,7 +58,7 @@ class Context(abc.ABC):
         bounds: Bounds | None = None,
         shards: tuple[Hashable, ...] | None = None,
     ) -> tuple[Named, Optimizer, Flag]:
-        """Run an inner optimizer. Returns its new parameters, itself, and whether it updated.
+        """Run `inner`, and return the new parameters, the new `inner`, and whether it updated.
 
         A transform gives gradients in place of parameters. An optimizer that has only some of
         the parameters takes and returns those.
@@ -69,10 +69,10 @@ class Context(abc.ABC):
             params: Its parameters.
             when: If false, nothing runs and nothing changes.
             value: The loss that `grads` belong to, if it is not this optimizer's.
-            weight: Likewise their weight.
-            rates: A factor on every learning rate within, or a dict of arrays by name, each
-                with its parameter's rank.
-            bounds: What optimizers within see as `ctx.bounds`.
+            weight: The weight of `grads`, if it is not this optimizer's.
+            rates: A factor that multiplies every learning rate in `inner`, or a dict of arrays by
+                name, each with its parameter's rank.
+            bounds: What the inner optimizers see as `ctx.bounds`.
             shards: What they see as `ctx.shards`.
         """
 
@@ -135,8 +135,9 @@ class Context(abc.ABC):
 
         Args:
             params: Where to evaluate them.
-            known: The pair, if a search has found it behind `stop_gradient`. It gets its
-                derivatives back, and the loss runs only if somebody asks for those.
+            known: The loss and gradient, if a line search has already computed them under
+                `stop_gradient`. They become differentiable again, and the loss is evaluated only if
+                their derivatives are needed.
         """
 
     @abc.abstractmethod
@@ -175,24 +176,24 @@ class Context(abc.ABC):
     @property
     @abc.abstractmethod
     def loss_scale(self) -> Scalar | None:
-        """What to multiply the loss by before differentiating it oneself, under `LossScale`."""
+        """What to multiply the loss by before you differentiate it, under `LossScale`."""
 
     @abc.abstractmethod
     def rounded(
         self, params: Named, how: Literal["nearest", "stochastic", "kept"] = "nearest"
     ) -> Named:
-        """`params` with only the bits that half-precision weights can hold.
+        """`params`, rounded to the precision of the model's half-precision weights.
 
-        `"kept"` leaves the bits that compensated rounding would keep beside them.
+        With `how="kept"`, the extra bits that compensated rounding would store are preserved.
         """
 
     @abc.abstractmethod
     def constrain(self, inner: Any, params: Named) -> Named:
-        """`params` within the constraints of `inner` and of the optimizers in it."""
+        """`params`, projected onto the constraints of `inner` and of the optimizers in it."""
 
     @abc.abstractmethod
     def evaluate(self, inner: Any, params: Named) -> Named:
-        """The weights that `inner` would have one evaluate with."""
+        """The weights to evaluate with, according to `inner`."""
 
     @abc.abstractmethod
     def as_model(self, named: Mapping[str, Any]) -> PyTree:

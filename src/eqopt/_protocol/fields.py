@@ -12,14 +12,14 @@ from .._model.selectors import as_selector
 
 
 def tracked(start: Any, *, key: str | None = None, init: Literal[False] = False) -> Any:
-    """Declare a field of state that belongs to no parameter. It is saved and carried.
+    """Declare a field of state that belongs to no parameter. Checkpoints and `carry` keep it.
 
     A public field is a scalar, which `metrics()` shows under its name. One with a leading
-    underscore may be any tree of arrays, and is no metric.
+    underscore may be any tree of arrays, and is not shown as a metric.
 
     Args:
         start: What `init` sets it to. `None` leaves that to the `start` hook.
-        key: Its name in checkpoints, by default the field's without the underscore.
+        key: Its name in checkpoints, by default the field's name without the underscore.
         init: Tells type checkers that constructors do not take it.
     """
     blank = None  # Equinox warns about floats in fields that a constructor does not take

@@ -51,15 +51,15 @@ def hyper(
     """Declare a hyperparameter: a field that takes a number or a schedule.
 
     It is held as an array leaf, so it can be replaced without a retrace, swept with
-    `vmap` and differentiated. A known value out of range is a `ValueError`.
+    `vmap` and differentiated. A concrete value that is out of range is a `ValueError`.
 
     Args:
         default: Its value when none is given.
         at_least: An inclusive lower bound.
         above: An exclusive lower bound.
         below: An exclusive upper bound.
-        at_most: An inclusive upper bound, or the name of the hyperparameter that is one.
-            Values must be finite unless this is `inf`.
+        at_most: An inclusive upper bound, or the name of another hyperparameter that serves as the
+            bound. Values must be finite unless this is `inf`.
         integer: Take whole numbers only, and hold them as int32.
         optional: Take `None` too, as a default of `None` implies.
         initial: Only `init` reads it, so `replace` refuses it afterwards.

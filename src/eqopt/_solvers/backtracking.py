@@ -24,16 +24,16 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
 
     $$f(\theta + \alpha d) \le f(\theta) + c \min(0, \alpha \nabla f(\theta)^\top d)$$
 
-    and the loss is finite. So the loss never rises. It steps through `descend` only.
+    and the loss is finite. So the loss never rises. It needs `descend` in place of `step`.
 
-    If no trial passes, the parameters come back bit for bit. The state and the count of
-    `inner` still advance, unless the gradient is not finite, so that momentum can turn
-    round. Each failure in a row squares $\rho$, which soon reaches even a step that is
-    many orders of magnitude shorter. Constraints of `inner` hold at every trial, so start
-    from parameters that meet them.
+    If no trial passes, the parameters are returned exactly unchanged. The state and the count of
+    `inner` still advance, unless the gradient is not finite, so that momentum can change direction.
+    Each failure in a row squares $\rho$, which soon reaches even a step that is many orders of
+    magnitude shorter. Constraints of `inner` hold at every trial, so start from parameters that
+    meet them.
 
     `metrics()` adds `search_failed`, `search_trials` and `step_size` ($\alpha$, or 0 after
-    a failure), all of the last step.
+    a failure), which all describe the last step.
 
     Armijo, [Minimization of functions having Lipschitz continuous first partial
     derivatives](https://doi.org/10.2140/pjm.1966.16.1), 1966. Vaswani et al., [Painless
@@ -42,10 +42,11 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
 
     Attributes:
         inner: The optimizer that proposes the step.
-        max_steps: How often one search may shorten the step.
+        max_steps: How many times one search may shorten the step.
         store_grad: Keep the loss and its gradient at the new parameters, for
             `value_and_grad_from_state`.
-        slope_rtol: $c$, the part of the decrease foreseen by the slope that must come true.
+        slope_rtol: $c$, the fraction of the decrease predicted by the slope that a step must
+            achieve.
         decrease_factor: $\rho$.
         increase_factor: $\alpha_0$ is the last accepted $\alpha$ times this.
         max_learning_rate: The largest $\alpha_0$. At 1, no step is longer than that of `inner`.

@@ -27,7 +27,7 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
     \qquad v = \frac{s}{s^\top y} - \frac{H y}{y^\top H y}$$
 
     Plain BFGS has $\tau = \phi = 1$. The search along $-\eta H g$, the metrics and the bounds
-    are those of `LBFGS`. A search that finds nothing starts $H$ afresh.
+    are those of `LBFGS`. If a search finds no lower loss, $H$ is reset.
 
     Nocedal and Wright, *Numerical Optimization*, chapter 6. Urbán, Stefanou and Pons,
     [Unveiling the optimization process of Physics Informed Neural
@@ -36,10 +36,12 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
     Attributes:
         learning_rate: $\eta$, which only sets the first trial of each search.
         scaling: `"broyden"` chooses $\tau$ and $\phi$ anew at each step, by Al-Baali's rule.
-            That pays on ill-conditioned losses, such as those of physics-informed networks.
-        max_steps: The most trials in one search, after which it takes the lowest.
-        slope_rtol: The part of the foreseen decrease that must come true.
-        curv_rtol: The part of the slope that may remain. A smaller one is more exact.
+            That helps on ill-conditioned losses, such as those of physics-informed networks.
+        max_steps: The maximum number of trials in one search. After that, the trial with the lowest
+            loss is taken.
+        slope_rtol: The fraction of the predicted decrease that a step must achieve.
+        curv_rtol: The fraction of the initial slope that may remain. A smaller value makes the
+            search more exact.
 
     Example:
         ```python

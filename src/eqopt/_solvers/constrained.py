@@ -26,7 +26,7 @@ _GROWTH = 10  # of the penalty
 
 
 class AbstractConstrained(AbstractSolver, AbstractWrapper[Inner]):
-    """An optimizer that minimises subject to constraints, as `minimize` needs to know it.
+    """The interface through which `minimize` works with an optimizer that has constraints.
 
     Its methods take `values`: what `equal` and then `at_most` return, as one real vector.
 
@@ -50,11 +50,11 @@ class AbstractConstrained(AbstractSolver, AbstractWrapper[Inner]):
 
     @abc.abstractmethod
     def with_multipliers(self, multipliers: tuple[PyTree, PyTree]) -> Self:
-        """A copy that reports these multipliers. `minimize` gives them their derivatives so."""
+        """A copy with these multipliers. `minimize` uses it to attach their derivatives."""
 
     @abc.abstractmethod
     def penalty_residuals(self, values: Vector) -> Vector:
-        """For now, it minimises the loss plus the sum of the squares of these."""
+        """The residuals whose sum of squares is currently added to the loss as a penalty."""
 
     @abc.abstractmethod
     def is_feasible(self, values: Vector) -> Flag:
@@ -95,15 +95,15 @@ class Constrained(AbstractConstrained[Inner]):
     $$f(\theta) + \sum_j \frac{\hat\lambda_j^2}{2 \rho_j}, \qquad
     \hat\lambda_j = \lambda_j + \rho_j c_j(\theta)$$
 
-    where $\hat\lambda_j$ is at least 0 for an inequality. Each time that it has nearly done so,
+    where $\hat\lambda_j$ is at least 0 for an inequality. Each time `inner` has nearly converged,
     $\lambda \leftarrow \hat\lambda$, and if the violation has not halved, $\rho$ grows tenfold.
     The first $\rho_j$ is `penalty` times $|\nabla f| / |\nabla c_j|^2$, so the units of the loss
     and of the constraints do not matter.
 
     `inner` may be a solver, with bounds from `Projected`, or an optimizer such as `Adam`, whose
-    step is shortened where it would overshoot a constraint. It steps through `descend` only. If
-    the constraints take arguments, give `init` examples of them, as `args=`. `metrics()` adds the
-    largest `violation` before the last step, and the `growth` of $\rho$ so far.
+    step is shortened where it would overshoot a constraint. It needs `descend` in place of `step`.
+    If the constraints take arguments, give `init` examples of them, as `args=`. `metrics()` adds
+    the largest `violation` before the last step, and the `growth` of $\rho$ so far.
 
     Nocedal and Wright, *Numerical Optimization*, chapter 17.
 
@@ -111,7 +111,7 @@ class Constrained(AbstractConstrained[Inner]):
         inner: The optimizer that takes the steps.
         equal: The equality constraints, or `None`.
         at_most: The inequality constraints, or `None`.
-        penalty: The first weight of the constraints.
+        penalty: The initial weight of the constraints.
 
     Example:
         ```python

@@ -36,16 +36,16 @@ class LBFGS(AbstractWolfeSolver[LBFGSState]):
     $$f(\theta + \alpha d) \le f(\theta) + c_1 \alpha g^\top d, \qquad
     |\nabla f(\theta + \alpha d)^\top d| \le c_2 |g^\top d|$$
 
-    It needs no tuning, and steps through `descend` only. Both ends of a pair come from
-    one call's loss, so the data may change between steps.
+    It needs no tuning. Use `descend` in place of `step`. Both gradients of a pair are
+    computed within one call, so the data may change between steps.
 
-    Near a minimum, where rounding hides the changes of the loss, a limited number of
-    steps go by the slope alone, and the loss may rise in its last few bits. A search that
-    finds nothing leaves the parameters bit for bit and empties the memory. So
-    `metrics()["step_size"]` ($\alpha$) being 0 twice in a row means that no more progress can
-    be made. `metrics()` also has the last step's `search_failed` and `search_trials`.
-    Derivatives through a step take $\alpha$ as a constant; for those of the minimum, use
-    `minimize`. Within `Projected`, it takes a `Box` or `NonNegative` as bounds.
+    Near a minimum, where rounding hides the changes of the loss, a limited number of steps are
+    accepted on the slope alone, and the loss may rise in its last few bits. A search that finds no
+    lower loss leaves the parameters exactly unchanged and clears the history. So if
+    `metrics()["step_size"]` ($\alpha$) is 0 twice in a row, no more progress can be made.
+    `metrics()` also has the last step's `search_failed` and `search_trials`. Derivatives through a
+    step take $\alpha$ as a constant; for those of the minimum, use `minimize`. Within `Projected`,
+    it takes a `Box` or `NonNegative` as bounds.
 
     Liu and Nocedal, [On the limited memory BFGS method for large scale
     optimization](https://doi.org/10.1007/BF01589116), 1989.
@@ -53,7 +53,8 @@ class LBFGS(AbstractWolfeSolver[LBFGSState]):
     Attributes:
         learning_rate: $\eta$, which only sets the first trial of each search.
         memory_size: The number of pairs. Each takes two copies of the parameters.
-        max_steps: The most trials in one search, after which it takes the lowest.
+        max_steps: The maximum number of trials in one search. After that, the trial with the lowest
+            loss is taken.
         slope_rtol: $c_1$.
         curv_rtol: $c_2$. A smaller one makes the search more exact.
 

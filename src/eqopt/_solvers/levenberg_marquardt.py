@@ -45,24 +45,25 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
     a = -(J^\top J + \lambda D^2)^{-1} J^\top r_{vv}, \qquad
     \theta \leftarrow \theta + v + a / 2$$
 
-    The damping $\lambda$ keeps $|D v|$ within a radius, which follows how well the linear
-    model foresees the loss. $D$ is 1, unless the parameters' units are far apart, when it follows
-    the norms of the columns of $J$. The last steps always use those norms, so that no units can
-    hide a way down. An undamped $v$ takes its length from the loss's true curvature, and a trial
-    that falls short is corrected once more, from its own residuals. A step retries until a trial
-    is accepted.
+    The damping $\lambda$ keeps $|D v|$ within a trust radius, which adapts to how well the linear
+    model predicts the loss. $D$ is 1, unless the parameters have very different scales, in which
+    case it follows the norms of the columns of $J$. The final steps always use those norms, so that
+    poor scaling cannot hide a descent direction. When $v$ is not damped, its length is set from the
+    true curvature of the loss. A trial that lowers the loss less than predicted gets one more
+    correction, computed from its own residuals. Each step keeps trying until a trial is accepted.
 
-    It takes the Jacobian in forward or reverse mode, by its shape and by what the residuals
-    allow, and point by point for `LeastSquares.pointwise`. It does not hold one of over $10^8$
-    entries, but solves for $v$ by preconditioned conjugate gradients on products. Then, and
-    where there is no forward mode, $a$ is 0.
+    It takes the Jacobian in forward or reverse mode, depending on its shape and on which modes the
+    residuals support. For `LeastSquares.pointwise` it takes the Jacobian point by point. If the
+    Jacobian would have over $10^8$ entries, it is never built, and $v$ is found by preconditioned
+    conjugate gradients on Jacobian-vector products. In that case, or if forward mode is
+    unavailable, $a$ is 0.
 
-    It steps through `descend` only. The residuals and their number may change between steps.
-    Within `Projected`, it takes a `Box` or `NonNegative` as bounds. A step has no derivative, but
-    `minimize` has.
+    It needs `descend` in place of `step`. The residuals and their number may change between steps.
+    Within `Projected`, it takes a `Box` or `NonNegative` as bounds. You cannot differentiate
+    through a step, but you can differentiate `minimize`.
 
     `metrics()` adds the next `radius`, and the last step's `search_trials` and `search_failed`.
-    A failure leaves the parameters bit for bit, and means that no more progress can be made.
+    A failure leaves the parameters exactly unchanged, and means that no more progress can be made.
 
     Moré, [The Levenberg-Marquardt algorithm: implementation and
     theory](https://doi.org/10.1007/BFb0067700), 1978. Transtrum and Sethna, [Improvements to
@@ -70,7 +71,7 @@ class LevenbergMarquardt(AbstractSolver, AbstractTreeRule[LevenbergMarquardtStat
     minimization](https://arxiv.org/abs/1201.5885), 2012.
 
     Attributes:
-        max_steps: The most trials in one step.
+        max_steps: The maximum number of trials in one step.
         max_acceleration: A trial is refused if $2 |D a| / |D v|$ is larger.
 
     Example:

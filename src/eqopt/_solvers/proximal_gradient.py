@@ -61,7 +61,7 @@ class ProximalGradient(AbstractLineSearch, AbstractTreeRule[ProximalGradientStat
     A search shortens $t$ until it suits the curvature of the loss, so there is nothing to tune.
     The count $k$ returns to 0 whenever the momentum points uphill.
 
-    It steps through `descend` only. The loss that it reports leaves out the penalty.
+    It needs `descend` in place of `step`. The loss that it reports leaves out the penalty.
     `metrics()` adds `step_size` ($t$), `search_trials` and `search_failed`.
 
     Beck and Teboulle, [A fast iterative shrinkage-thresholding
@@ -71,7 +71,7 @@ class ProximalGradient(AbstractLineSearch, AbstractTreeRule[ProximalGradientStat
     Attributes:
         penalty: `eqopt.projections.L1(strength)`, or any set of `eqopt.projections`.
         on: A selector for the parameters that it applies to; all trainable ones by default.
-        max_steps: The most trials in one search.
+        max_steps: The maximum number of trials in one search.
 
     Example:
         ```python

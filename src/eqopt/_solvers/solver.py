@@ -23,7 +23,7 @@ from .searches.line import Outcome
 
 
 class Evaluation(NamedTuple):
-    """What a solver's last step found out about the loss, so that nobody evaluates it again.
+    """What a solver's last step found out about the loss, so that it need not be evaluated again.
 
     Attributes:
         value: The loss where the step ended.
@@ -31,8 +31,9 @@ class Evaluation(NamedTuple):
         is_valid: False before the first step, and after one that ended on inf or NaN.
         grads_are_from_start: Whether `grads` is the gradient where the step began, and not where
             it ended.
-        is_minimum: Whether the solver's own model of the loss shows that no step can gain more
-            than rounding, in any units. With `None`, `minimize` examines the Hessian itself.
+        is_minimum: Whether the solver's own model of the loss shows that no step can lower the loss
+            by more than rounding error, however the parameters are scaled. With `None`, `minimize`
+            examines the Hessian itself.
     """
 
     value: Scalar
@@ -45,7 +46,7 @@ class Evaluation(NamedTuple):
 class AbstractSolver(AbstractOptimizer):
     """An optimizer that tries out steps on the loss, and takes only one that lowers it.
 
-    Derive from this and from `AbstractTreeRule` or `AbstractWrapper`. `minimize` then goes by its
+    Derive from this and from `AbstractTreeRule` or `AbstractWrapper`. `minimize` then uses what it
     reports to tell when no more progress can be made. For a method that only has to choose a
     direction, `AbstractWolfeSolver` does the rest.
 
@@ -62,7 +63,7 @@ class AbstractSolver(AbstractOptimizer):
         """What the last step found out about the loss, or `None` if it keeps nothing."""
 
     def restarted(self) -> Self:
-        """A copy that has forgotten its path, for when `minimize` has moved the parameters."""
+        """A copy with its history cleared, for use after `minimize` has moved the parameters."""
         return self
 
 

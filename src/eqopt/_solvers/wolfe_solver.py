@@ -38,7 +38,7 @@ _PATIENCE = 100  # how many steps may go by the slope alone between two falls be
 
 
 class LineStep(NamedTuple):
-    """One step of an `AbstractWolfeSolver`, for it to learn from. Each dict goes by name.
+    """One step of an `AbstractWolfeSolver`, as passed to `learn`. Dicts are keyed by name.
 
     Attributes:
         params: Where the step began.
@@ -68,12 +68,13 @@ class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[S
     $$f(\theta + \alpha d) \le f(\theta) + c_1 \alpha g^\top d, \qquad
     |\nabla f(\theta + \alpha d)^\top d| \le c_2 |g^\top d|$$
 
-    It keeps to the bounds of `Projected`, reports to `minimize`, and stores the last gradient in
+    It respects the bounds of `Projected`, reports to `minimize`, and stores the last gradient in
     the slot `grad`. So an `init_leaf` of your own must add to the slots of `super().init_leaf`.
 
     Attributes:
         learning_rate: $\eta$, which only sets the first trial of each search.
-        max_steps: The most trials in one search, after which it takes the lowest.
+        max_steps: The maximum number of trials in one search. After that, the trial with the lowest
+            loss is taken.
         slope_rtol: $c_1$.
         curv_rtol: $c_2$. A smaller one makes the search more exact.
 
@@ -113,7 +114,7 @@ class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[S
         """A direction in which the loss falls. `grads` is zero where a bound holds an entry."""
 
     def learn(self, step: LineStep, ctx: Context) -> Self:
-        """A copy that remembers what it needs of a step. `history_length` is that before it."""
+        """A copy updated from one step. `history_length` does not yet count that step."""
         return self
 
     def restarted(self) -> Self:

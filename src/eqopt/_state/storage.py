@@ -12,10 +12,10 @@ from .codecs import CODECS
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """How an optimizer holds its state. It never changes what is computed.
+    """How an optimizer stores its state. The formulas stay the same, but rounding may differ.
 
     Attributes:
-        state_dtype: `"bfloat16"` or `"int8"` compresses the full-size slots of rules
+        state_dtype: `"bfloat16"` or `"int8"` compresses the parameter-sized state arrays of rules
             and transforms, for parameters of 4,096 elements or more. A step with int8
             state has no derivative.
         rounding: How updates reach half-precision weights. `"compensated"` keeps 16

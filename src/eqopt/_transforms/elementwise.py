@@ -10,8 +10,8 @@ class Scale(AbstractTransform):
     """Multiply the gradient by `step_size`, which cannot be negative.
 
     The optimizer at the end of a `Chain` supplies the minus sign, so optax's
-    `scale(-rate)` is `SGD(rate)` here. A negative value is a `ValueError` where it is
-    known. A traced one, or one from a plain function, gives NaN and never an ascent.
+    `scale(-rate)` is `SGD(rate)` here. A negative value raises a `ValueError` if it is concrete. If
+    it is traced or comes from a plain function, the result is NaN rather than a step uphill.
 
     Example:
         ```python

@@ -85,7 +85,7 @@ class ScaleByAdam(AbstractTransform[Moments]):
     v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2, \qquad
     g \leftarrow \frac{\hat m}{\sqrt{\hat v + \bar\epsilon} + \epsilon}$$
 
-    A hat divides by $1 - \beta^t$, and $\bar\epsilon$ is `eps_root`.
+    A hat denotes bias correction, which divides by $1 - \beta^t$, and $\bar\epsilon$ is `eps_root`.
 
     Kingma and Ba, [Adam](https://arxiv.org/abs/1412.6980), 2015.
 

@@ -26,7 +26,7 @@ class AddDecayedWeights(AbstractTransform):
 
     $$g \leftarrow g + \lambda \theta$$
 
-    `no_decay` is a selector for the parameters that $\lambda$, `weight_decay`, spares.
+    `no_decay` is a selector for the parameters that are exempt from `weight_decay`, $\lambda$.
     Before `Adam` this is an L2 penalty, which passes through the moments. Between
     `ScaleByAdam` and `SGD` it is the decoupled decay of `AdamW`.
 
@@ -59,8 +59,8 @@ class Centralize(AbstractTransform):
     $$g_{ij} \leftarrow g_{ij} - \frac{1}{n} \sum_{k=1}^n g_{ik}$$
 
     A unit is a row of an `(out, in)` matrix, one filter of a convolution or one feature of
-    an embedding. Biases and the parameters of norms are left alone, stacked or not. So is
-    a unit with a single input, which centring would keep from ever training.
+    an embedding. Biases and the parameters of norms are left alone, stacked or not. So is a unit
+    with a single input, because its centred gradient would always be zero.
 
     Yong et al., [Gradient centralization](https://arxiv.org/abs/2004.01461), 2020.
 

@@ -110,7 +110,7 @@ class Linear(_AbstractFormula):
 
 
 class PolynomialDecay(_AbstractFormula):
-    r"""A power of the share of `decay_steps` that is left, then `end_value` for good.
+    r"""A polynomial decay that reaches `end_value` at `decay_steps` and stays there.
 
     $$v_t = v_\text{end} + (v_0 - v_\text{end}) (1 - \min(t, T) / T)^p$$
 
@@ -139,8 +139,9 @@ class ExponentialDecay(_AbstractFormula):
 
     $$v_t = v_0 \, r^{t / T}$$
 
-    `staircase` rounds $t / T$ down. With a rate above 1 the value grows, and stops at the
-    largest finite float. `end_value` is a floor for a rate below 1, and otherwise a ceiling.
+    `staircase` rounds $t / T$ down. With a `decay_rate` above 1 the value grows, and stops at the
+    largest finite float. `end_value` is a floor for a `decay_rate` below 1, and otherwise a
+    ceiling.
 
     Example:
         ```python
@@ -200,8 +201,8 @@ class CosineDecay(_AbstractFormula):
 
     $$v_t = v_\text{end} + (v_0 - v_\text{end}) \frac{1 + \cos(\pi \min(t, T) / T)}{2}$$
 
-    `end_value` is the value itself, where optax's `alpha` is a fraction of the first one.
-    `exponent` raises the fraction in the formula to a power.
+    `end_value` is the final value itself, whereas optax's `alpha` is a fraction of the initial
+    value. `exponent` raises the fraction in the formula to a power.
 
     Example:
         ```python
@@ -417,7 +418,7 @@ class Join(_AbstractFormula):
 
     Args:
         schedules: Schedules, numbers or plain functions of the step.
-        boundaries: The first step of each part but the first.
+        boundaries: The step at which each schedule after the first begins.
 
     Example:
         ```python

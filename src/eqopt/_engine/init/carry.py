@@ -29,11 +29,12 @@ class Carry:
 
     Attributes:
         opt: The earlier optimizer.
-        rename: Old prefixes of names, with the new ones. A prefix ends where a word or a number
-            does, so `"layers.1"` does not rename `layers.10`.
-        rows: For a parameter that has grown or shrunk, by its new name: the old row that
-            each row continues, or -1 for a fresh one.
-        restart: Set the count that schedules see to 0. Moments keep their ages.
+        rename: Maps old prefixes of parameter names to new ones. A prefix ends where a word or a
+            number does, so `"layers.1"` does not rename `layers.10`.
+        rows: Maps the new name of a parameter that has grown or shrunk to a list. For each new row,
+            the list gives the old row whose state it takes, or -1 for fresh state.
+        restart: Set the count that schedules see to 0. The counts used for bias correction are
+            kept.
         drop: Allow state that has no place in the new optimizer to be dropped. Otherwise that
             is a `ValueError`, which lists what would be lost.
 

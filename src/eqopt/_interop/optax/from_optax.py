@@ -63,7 +63,7 @@ class FromOptax(AbstractTreeRule):
         return self._holding(self.tx.init(ctx.as_model(params)), params, ctx)
 
     def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
-        """Says that it is no search of ours, which would refuse any other gradient."""
+        """Declare that this is not an eqopt line search, which would refuse a modified gradient."""
         return grads
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:

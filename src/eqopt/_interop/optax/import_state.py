@@ -50,17 +50,18 @@ def import_optax_state(
 ) -> AnyComponent:
     """`opt` with the moments and counts of an optax state. It keeps its hyperparameters.
 
-    Chains, masks, partitions and wrappers on either side are seen through. A state does not
+    Both optimizers may contain chains, masks, partitions and wrappers. A state does not
     say which rule made it, so `opt` must have the rules that optax ran.
 
     Args:
         opt: An optimizer fresh from `init`, for the same model.
         opt_state: The state, as optax's `init` and `update` give it.
         count: The number of updates so far, for schedules. It is required if `opt` has a schedule
-            and the state has no count, as that of `optax.sgd` at a constant learning rate has none.
+            and the state has no count, as with `optax.sgd` at a constant learning rate.
 
     Raises:
-        TypeError: Some of the state has no place in `opt`, or a slot of its rule gets nothing.
+        TypeError: Some of the state has no place in `opt`, or some state that its rule needs is
+            missing.
 
     Example:
         ```python

@@ -38,11 +38,11 @@ def to_optax(
     """An eqopt optimizer as an `optax.GradientTransformation`, for libraries that take one.
 
     Its state is the initialised optimizer, so `state.metrics()`, `state.eval_params` and
-    `state.replace` work. A hyperparameter of `opt` is taken over whenever it differs from
-    the one that the state last saw, so `optax.inject_hyperparams` works too.
+    `state.replace` work. Whenever a hyperparameter of `opt` changes between calls, the state takes
+    the new value, so `optax.inject_hyperparams` works too.
 
     `update` needs `params`, and passes on `value=` and `weight=`. If the optimizer evaluates
-    the loss itself, it needs `value_fn`, as optax's line searches do. The client adds the
+    the loss itself, it needs `value_fn`, as optax's line searches do. The caller adds the
     updates itself, so a bound of `Projected` holds only up to the rounding of that sum. As with
     any optax transformation, conjugate complex gradients before you pass them.
 
@@ -53,7 +53,7 @@ def to_optax(
         storage: As for `init`.
         axes: As for `init`.
         roles: As for `init`.
-        trace: As for `init`. It gets the parameters as the client passes them to `init`.
+        trace: As for `init`. It gets the parameters as the caller passes them to `init`.
 
     Example:
         ```python

@@ -28,10 +28,11 @@ def import_torch_state(
         state_dict: What the PyTorch optimizer's `state_dict()` gives, as tensors or arrays.
         names: eqopt's name for each of PyTorch's parameters, in their order, group after group.
         count: The number of updates so far, for schedules. It is required if `opt` has a schedule
-            and the state has no count, as that of SGD has none.
+            and the state has no count, as with SGD.
 
     Raises:
-        TypeError: Some of the state has no place in `opt`, or a slot of its rule gets nothing.
+        TypeError: Some of the state has no place in `opt`, or some state that its rule needs is
+            missing.
         ValueError: PyTorch ran with a setting that eqopt lacks, such as `dampening`.
 
     Example:

@@ -30,7 +30,7 @@ def microbatched(
 ) -> Callable[..., Any]:
     """The same loss, evaluated and differentiated `size` examples at a time, to save memory.
 
-    The gradient is gathered in the loop that computes the value, so there is no second forward
+    The gradient is accumulated in the loop that computes the value, so there is no second forward
     pass. A loss that computes in float16 is the exception: it runs forward again, since its
     gradient would underflow before a loss scale arrived. Sums are kept in at least float32.
 
@@ -38,11 +38,11 @@ def microbatched(
         loss_fn: `(model, *args, **kwargs) -> loss`, which must be a mean over its batch.
         size: The number of examples in a micro-batch. The last one may be shorter.
         in_axes: The batch axis of the arguments after the model, as for `jax.vmap`, with `None`
-            for one that all micro-batches share. One integer holds for keyword arguments too;
+            for one that all micro-batches share. A single integer applies to keyword arguments too;
             otherwise their axis is 0. Scalars, values that are not arrays and an `eqx.nn.State`
             are always shared. A shared random key is split, so that each micro-batch has its own.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, arrays with a row for each
-            example are joined, and scalars are averaged like the loss. An `eqx.nn.State` is
+            example are concatenated, and scalars are averaged like the loss. An `eqx.nn.State` is
             passed on to the next micro-batch, and the last one is returned.
         weight: Takes a micro-batch's arguments, without the model, and returns how much it
             counts, such as its number of tokens. By default that is its number of examples.

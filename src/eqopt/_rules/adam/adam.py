@@ -15,7 +15,7 @@ class Adam(AbstractRule[Moments]):
     v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{\hat m}{\sqrt{\hat v + \bar\epsilon} + \epsilon}$$
 
-    A hat divides by $1 - \beta^t$, and $\bar\epsilon$ is `eps_root`.
+    A hat denotes bias correction, which divides by $1 - \beta^t$, and $\bar\epsilon$ is `eps_root`.
 
     Kingma and Ba, [Adam](https://arxiv.org/abs/1412.6980), 2015.
 
@@ -56,7 +56,7 @@ class AdamW(AbstractRule[Moments]):
     $$\theta \leftarrow \theta - \eta \left(
     \frac{\hat m}{\sqrt{\hat v + \bar\epsilon} + \epsilon} + \lambda \theta \right)$$
 
-    `no_decay` is a selector for the parameters that $\lambda$, `weight_decay`, spares.
+    `no_decay` is a selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Loshchilov and Hutter, [Decoupled weight decay
     regularization](https://arxiv.org/abs/1711.05101), 2019.

@@ -40,9 +40,9 @@ class Adan(AbstractRule[AdanState]):
 
     Attributes:
         difference_weight: $c$. `None` means $1 - \beta_2$, which reproduces optax. The
-            paper writes each $\beta$ for one minus the decay, so its $c$ is our `b2`:
+            paper writes each $\beta$ for one minus the decay, so its $c$ equals our `b2`. You can
             pass `difference_weight=0.92, eps_root=0` for the method as published.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Example:
         ```python
@@ -99,8 +99,8 @@ class AdEMAMix(AbstractRule[AdEMAMixState]):
     + \lambda \theta \right)$$
 
     $m_1$ and $v$ are Adam's moments. The paper warms up `alpha` and `b3` over the run;
-    both take schedules. `no_decay` is a selector for the parameters that $\lambda$,
-    `weight_decay`, spares.
+    both take schedules. `no_decay` is a selector for the parameters that are exempt from
+    `weight_decay`, $\lambda$.
 
     Pagliardini, Ablin and Grangier, [The AdEMAMix optimizer: better, faster,
     older](https://arxiv.org/abs/2409.03137), 2024.

@@ -125,8 +125,8 @@ class AdaBelief(AbstractRule[Moments]):
     \theta \leftarrow \theta - \eta \left(
     \frac{\hat m}{\sqrt{\hat v} + \epsilon} + \lambda \theta \right)$$
 
-    $\bar\epsilon$ is `eps_root`. `no_decay` is a selector for the parameters that
-    $\lambda$, `weight_decay`, spares.
+    $\bar\epsilon$ is `eps_root`. `no_decay` is a selector for the parameters that are exempt from
+    `weight_decay`, $\lambda$.
 
     Zhuang et al., [AdaBelief optimizer: adapting stepsizes by the belief in observed
     gradients](https://arxiv.org/abs/2010.07468), 2020.
@@ -272,14 +272,14 @@ def _fourth_root(step: Scalar) -> Scalar:
 
 
 class ADOPT(AbstractRule[Moments]):
-    r"""Adam that scales a gradient by the earlier ones only, and before the momentum.
+    r"""Adam that normalises each gradient using only earlier ones, before applying momentum.
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) \operatorname{clip}\left(
     \frac{g}{\max(\sqrt v, \epsilon)}, c_t \right), \qquad
     \theta \leftarrow \theta - \eta m, \qquad
     v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2$$
 
-    The first gradient only sets $v = |g|^2$, and moves nothing. $c_t$ is
+    The first gradient only sets $v = |g|^2$, and leaves the weights unchanged. $c_t$ is
     `clip_value_fn` of the number of earlier gradients, by default its fourth root;
     `use_clipping=False` leaves the clip out.
 

@@ -13,7 +13,7 @@ class MARSState(Moments):
 
 
 class MARS(AbstractRule[MARSState]):
-    r"""AdamW on the gradient plus a share of its latest change, clipped for each layer.
+    r"""AdamW on the gradient plus a fraction of its latest change, clipped for each layer.
 
     $$c = g_t + \gamma \frac{\beta_1}{1 - \beta_1} (g_t - g_{t-1}), \qquad
     \tilde c = \frac{c}{\max(1, \|c\|)}, \qquad \theta \leftarrow \theta - \eta \left(
@@ -28,7 +28,7 @@ class MARS(AbstractRule[MARSState]):
     models](https://arxiv.org/abs/2411.10438), 2024.
 
     Attributes:
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Example:
         ```python

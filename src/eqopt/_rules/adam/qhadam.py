@@ -7,19 +7,19 @@ from ..._math import Moments, Tensor, abs2, adam_divisor, average, debias, with_
 
 
 class QHAdam(AbstractRule[Moments]):
-    r"""Quasi-hyperbolic Adam: a long momentum that still answers at once to the gradient.
+    r"""Quasi-hyperbolic Adam: a mix of slowly decaying momentum and the current gradient.
 
     $$\theta \leftarrow \theta - \eta \left(
     \frac{\nu \hat m + (1 - \nu) g}{\sqrt{\hat v} + \epsilon} + \lambda \theta \right)$$
 
     $\hat m$ and $\hat v$ are Adam's debiased moments, and $\nu$ is `momentum_share`, the
-    paper's $\nu_1$. At 1 this is `AdamW`. The defaults are the paper's advice.
+    paper's $\nu_1$. At 1 this is `AdamW`. The defaults are those that the paper recommends.
 
     Ma and Yarats, [Quasi-hyperbolic momentum and Adam for deep
     learning](https://arxiv.org/abs/1810.06801), 2019.
 
     Attributes:
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Example:
         ```python

@@ -52,7 +52,7 @@ class Sophia(AbstractTreeRule[Moments]):
     pre-training](https://arxiv.org/abs/2305.14342), 2023.
 
     Attributes:
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
         clip_threshold: $c$. `None` does not clip, so the first step is $\eta g / \epsilon$.
 
     Example:

@@ -40,7 +40,7 @@ class Adafactor(AbstractRule[AdafactorState]):
 
     A layer is factored over its two longest axes. Layers stacked by `vmap` each have
     their own factors and RMS. The paper's learning rate is $\min(10^{-2}, 1 / \sqrt t)$.
-    With no rate, $\eta$ is 1, as in optax.
+    Without a learning rate, $\eta$ is 1, as in optax.
 
     Shazeer and Stern, [Adafactor: adaptive learning rates with sublinear memory
     cost](https://arxiv.org/abs/1804.04235), 2018.
@@ -48,12 +48,12 @@ class Adafactor(AbstractRule[AdafactorState]):
     Attributes:
         min_dim_size_to_factor: A layer without two axes this long keeps a full moment.
         decay_rate: $c$.
-        decay_offset: Taken from $t$, which stays at least 1.
+        decay_offset: Subtracted from $t$, which stays at least 1.
         multiply_by_parameter_scale: If false, leave out the RMS of the weights.
         clipping_threshold: $d$, or `None` for no clipping.
         momentum: The decay of a moving average of the step, with the learning rate already in it.
         weight_decay_rate: $\lambda$. As in optax, the learning rate does not multiply it.
-        no_decay: A selector for the parameters that $\lambda$ spares.
+        no_decay: A selector for the parameters that are exempt from weight decay.
         factored: If false, every layer keeps a full moment.
 
     Example:

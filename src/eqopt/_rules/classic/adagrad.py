@@ -21,7 +21,7 @@ class Adagrad(AbstractRule[AdagradState]):
     $$a \leftarrow a + |g|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{g}{\sqrt{a + \epsilon}}$$
 
-    $a$ starts at `initial_accumulator_value`, and the step is zero where $a$ is. With
+    $a$ starts at `initial_accumulator_value`, and the step is zero where $a$ is zero. With
     `momentum`, a moving average of the fraction takes its place. The Adagrad of
     `jax.example_libraries` is `initial_accumulator_value=0, eps=0, momentum=0.9`.
 
@@ -119,12 +119,12 @@ class FTRL(AbstractRule[FTRLState]):
     \theta \leftarrow -\frac{S(z, \lambda_1)}{1 / r + \lambda_2}$$
 
     $S(x, c)$ moves $x$ toward zero by $c$, and stops there. `l1` and `l2` are
-    $\lambda_1$ and $\lambda_2$. They weigh against the sum of all gradients so far,
-    where those of `ProximalAdagrad` weigh against each one. TensorFlow's L2 strength is
-    half of `l2`.
+    $\lambda_1$ and $\lambda_2$. They are balanced against the sum of all gradients so far, whereas
+    those of `ProximalAdagrad` are balanced against each single gradient. TensorFlow's L2 strength
+    is half of `l2`.
 
-    The paper starts from zero weights. From others, $z$ starts at $-\theta / r$, which
-    keeps them; TensorFlow starts it at zero, which wipes out most of each.
+    The paper starts from zero weights. For non-zero starting weights, $z$ starts at $-\theta / r$,
+    which preserves them. TensorFlow starts $z$ at zero, which erases most of each weight.
 
     McMahan et al., [Ad click prediction: a view from the
     trenches](https://doi.org/10.1145/2487575.2488200), 2013.

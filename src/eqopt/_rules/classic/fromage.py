@@ -9,7 +9,7 @@ from ..._math import NoSlots, Tensor, divide, norm
 
 
 class Fromage(AbstractRule[NoSlots]):
-    r"""Change each layer by the share $\eta$ of its norm, without letting that norm compound.
+    r"""Change each layer by a fraction $\eta$ of its norm, and correct for the norm's growth.
 
     $$\theta \leftarrow \frac{1}{\sqrt{1 + \eta^2}}
     \left( \theta - \eta \frac{\|\theta\|}{\|g\|} g \right)$$
@@ -20,9 +20,9 @@ class Fromage(AbstractRule[NoSlots]):
     learning](https://arxiv.org/abs/2002.03432), 2020.
 
     Attributes:
-        min_norm: A floor under both norms, from which a layer that starts at zero grows
-            by a factor of at most $1 + \eta$ a step. With 0, the ratio is 1 where either
-            norm is zero, as in the authors' code.
+        min_norm: A lower bound on both norms. A layer that starts at zero grows from this size by a
+            factor of at most $1 + \eta$ a step. With 0, the ratio is 1 where either norm is zero,
+            as in the authors' code.
 
     Example:
         ```python

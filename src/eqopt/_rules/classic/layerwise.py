@@ -36,8 +36,8 @@ class LARS(AbstractRule[LARSState]):
 
     $c$ is `trust_coefficient`, and the fraction is 1 where either norm is zero. Layers
     stacked by `vmap` each have their own norms. `no_decay` is a selector for the
-    parameters that $\lambda$, `weight_decay`, spares. To spare some the fraction too,
-    give them `SGD` through `Groups`.
+    parameters that are exempt from `weight_decay`, $\lambda$. To exempt some parameters from the
+    layer-wise scaling too, give them `SGD` through `Groups`.
 
     You, Gitman and Ginsburg, [Large batch training of convolutional
     networks](https://arxiv.org/abs/1708.03888), 2017.
@@ -81,8 +81,8 @@ class LAMB(AbstractRule[Moments]):
     \theta \leftarrow \theta - \eta \frac{\|\theta\|}{\|u\|} u$$
 
     The ratio of norms is 1 where either is zero. Layers stacked by `vmap` each have
-    their own. `no_decay` is a selector for the parameters that $\lambda$,
-    `weight_decay`, spares.
+    their own. `no_decay` is a selector for the parameters that are exempt from `weight_decay`,
+    $\lambda$.
 
     You et al., [Large batch optimization for deep learning: training BERT in 76
     minutes](https://arxiv.org/abs/1904.00962), 2020.
@@ -132,8 +132,7 @@ class NovoGrad(AbstractRule[NovoGradState]):
     \qquad \theta \leftarrow \theta - \eta m$$
 
     The first gradient sets $v = \|g\|^2$. Layers stacked by `vmap` each have their own
-    $v$. `no_decay` is a selector for the parameters that $\lambda$, `weight_decay`,
-    spares.
+    $v$. `no_decay` is a selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Ginsburg et al., [Stochastic gradient methods with layer-wise adaptive moments for
     training of deep networks](https://arxiv.org/abs/1905.11286), 2019.

@@ -23,14 +23,15 @@ class MADGRAD(AbstractRule[MADGRADState]):
     \left( \theta_0 - \frac{s}{\sqrt[3]{v} + \epsilon} \right)$$
 
     $\mu$ is `momentum`. As in optax, $\epsilon$ is also added to $\eta$, but here a learning rate
-    of 0 stays 0. The weights follow from the sums, so `Storage` compresses no slot.
+    of 0 stays 0. The weights are computed from the sums, so `Storage` does not compress this rule's
+    state.
 
     Defazio and Jelassi, [Adaptivity without compromise](https://arxiv.org/abs/2101.11075),
     2021.
 
     Attributes:
         weight_decay: The multiple of the weights that is added to $g$.
-        no_decay: A selector for the parameters that it spares.
+        no_decay: A selector for the parameters that are exempt from weight decay.
 
     Example:
         ```python

@@ -26,7 +26,7 @@ class RMSPropState(TypedDict):
 
 
 class RMSProp(AbstractRule[RMSPropState]):
-    r"""The gradient over a running root mean square of itself.
+    r"""The gradient, divided by its running root mean square.
 
     $$v \leftarrow \rho v + (1 - \rho) |g|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{g}{\sqrt{v + \epsilon}}$$
@@ -38,10 +38,10 @@ class RMSProp(AbstractRule[RMSPropState]):
         decay: $\rho$.
         initial_scale: Where $v$ starts.
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
-        centered: Take the squared running mean of $g$ from $v$, which leaves a variance.
-            `Storage` does not compress either, since their difference can be tiny.
+        centered: Subtract the squared running mean of $g$ from $v$, which gives a variance.
+            `Storage` then compresses neither average, since their difference can be tiny.
         momentum: Classical momentum on the step, with the learning rate already in it, as in optax.
-            PyTorch applies the learning rate afterwards, so the two differ while the rate changes.
+            PyTorch applies the learning rate afterwards, so the two differ while it changes.
         bias_correction: Divide the averages by $1 - \rho^t$, as Adam does.
 
     Example:
@@ -113,8 +113,8 @@ class Adadelta(AbstractRule[AdadeltaState]):
     \theta \leftarrow \theta - \eta \Delta$$
 
     The paper has $\eta = 1$. `eps` sets the size of the first steps, so it must be
-    positive. `weight_decay` adds $\lambda \theta$ to the gradient, except where the
-    selector `no_decay` says.
+    positive. `weight_decay` adds $\lambda \theta$ to the gradient, except for the parameters that
+    the selector `no_decay` picks.
 
     Zeiler, [ADADELTA: an adaptive learning rate method](https://arxiv.org/abs/1212.5701),
     2012.

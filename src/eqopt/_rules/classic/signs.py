@@ -20,9 +20,9 @@ class Lion(AbstractRule[LionState]):
     \operatorname{sign}(\beta_1 m + (1 - \beta_1) g) + \lambda \theta \right), \qquad
     m \leftarrow \beta_2 m + (1 - \beta_2) g$$
 
-    The paper suggests a learning rate 3 to 10 times below AdamW's, and a `weight_decay`,
-    $\lambda$, as many times above. `no_decay` is a selector for the parameters that it
-    spares.
+    The paper suggests a learning rate 3 to 10 times smaller than AdamW's, and a `weight_decay`,
+    $\lambda$, larger by the same factor. `no_decay` is a selector for the parameters that are
+    exempt from weight decay.
 
     Chen et al., [Symbolic discovery of optimization
     algorithms](https://arxiv.org/abs/2302.06675), 2023.
@@ -68,7 +68,7 @@ class Rprop(AbstractRule[RpropState]):
     \eta^+ s & g \, g_\text{old} > 0 \\ \eta^- s & g \, g_\text{old} < 0 \end{cases}
     \qquad \theta \leftarrow \theta - \eta s \operatorname{sign}(g)$$
 
-    An element whose sign has just flipped rests for one update, as in PyTorch. (optax
+    An element whose sign has just flipped does not move for one update, as in PyTorch. (optax
     applies each step one update late.) It is meant for full-batch gradients.
 
     $s$ starts at 1 and multiplies the learning rate, so that a schedule or `replace` scales

@@ -23,7 +23,7 @@ class SM3(AbstractRule[SM3State]):
     \theta \leftarrow \theta - \eta m$$
 
     $\beta$ is `momentum`; `None` drops $m$, the only state as large as the weights. The
-    vectors are the slots `mu_0`, `mu_1` and so on, and $m$ is `nu`, after optax. Layers
+    vectors are the slots `mu_0`, `mu_1` and so on, and $m$ is `nu`, as in optax. Layers
     stacked by `vmap` each have their own vectors. The SM3 of `jax.example_libraries`
     is `eps=0`.
 

@@ -22,13 +22,13 @@ class GaLoreState(TypedDict):
 class GaLore(AbstractMatrixRule[GaLoreState]):
     r"""AdamW on each matrix's gradient, projected to a low rank, so that the moments are small.
 
-    With $G$ turned so that it is tall, $P$ holds its first `rank` left singular vectors. It
-    is renewed on the first update and every `update_proj_gap` from there.
+    With $G$ transposed if necessary so that it is tall, $P$ holds its first `rank` left singular
+    vectors. It is recomputed on the first update and every `update_proj_gap` from there.
 
     $$W \leftarrow W - \eta \left( s P \operatorname{Adam}(P^H G) + \lambda W \right)$$
 
     $s$ is `scale`. Biases, norm gains and vectors get plain AdamW. Convolution kernels and
-    stacked layers are read as by `Muon`, where optax projects only arrays with two axes. As
+    stacked layers are read as by `Muon`, whereas optax projects only arrays with two axes. As
     in optax, $P$ acts on the longer side; in the paper it is the shorter. The moments are
     kept when $P$ changes. Derivatives through a step treat $P$ as a constant.
 
@@ -36,7 +36,7 @@ class GaLore(AbstractMatrixRule[GaLoreState]):
     projection](https://arxiv.org/abs/2403.03507), 2024.
 
     Attributes:
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
         outputs_last: As for `Muon`.
 
     Example:

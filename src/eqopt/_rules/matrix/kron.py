@@ -36,14 +36,14 @@ class Kron(AbstractMatrixRule[KronState]):
 
     $$W \leftarrow W - \eta \left( L^H L \, \hat M \, R^H R + \lambda W \right)$$
 
-    $\hat M$ is the debiased momentum, and the product is cut to a root mean square of 1.1.
-    To fit $L$ it draws Gaussian noise $V$, and likewise for $R$ with the adjoints:
+    $\hat M$ is the debiased momentum, and the product is scaled down to a root mean square of at
+    most 1.1. To fit $L$ it draws Gaussian noise $V$, and likewise for $R$ with the adjoints:
 
     $$A = L (\hat M + \delta V) R^H, \qquad B = L^{-H} V R^{-1}, \qquad L \leftarrow L -
     \mu \frac{\operatorname{triu}(A A^H - B B^H)}{\|A A^H + B B^H\|_2} L$$
 
     Biases, norm gains and vectors get one diagonal factor. Convolution kernels and stacked
-    layers are read as by `Muon`, where psgd-jax gives each axis a factor. `Storage(seed=)`
+    layers are read as by `Muon`, whereas psgd-jax gives each axis a factor. `Storage(seed=)`
     seeds $V$.
 
     Li, [Preconditioned stochastic gradient descent](https://arxiv.org/abs/1512.04202), 2018.
@@ -52,13 +52,13 @@ class Kron(AbstractMatrixRule[KronState]):
     Attributes:
         preconditioner_update_probability: With $p$, the factors are fitted on every
             $\lceil 1 / p \rceil$th update. `None` is psgd-jax's schedule: 1 for 500
-            updates, then a factor $e$ less every 1,000, down to 0.03.
-        max_size_triangular: A longer side gets a diagonal factor.
+            updates, then falling by a factor of $e$ every 1,000 updates, down to 0.03.
+        max_size_triangular: A side of the matrix that is longer than this gets a diagonal factor.
         preconditioner_lr: $\mu$.
         preconditioner_init_scale: The product of the factors starts at this times the identity.
         eps: $\delta = \epsilon + 3.5 \cdot 10^{-4} \operatorname{mean} |\hat M|$. psgd-jax has
             no $\epsilon$, so its factors grow without limit where gradients vanish.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
         outputs_last: As for `Muon`.
 
     Example:

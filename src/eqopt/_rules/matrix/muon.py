@@ -143,13 +143,13 @@ class Muon(AbstractMuon[MuonState]):
     W \leftarrow W - \eta \left( s \, \mathrm{NS}\!\left(
     \frac{\hat M}{\lVert \hat M \rVert_F + \epsilon} \right) + \lambda W \right)$$
 
-    $\hat M$ is the debiased momentum, a step ahead with `nesterov`. NS repeats
-    $X \leftarrow a X + b (X X^H) X + c (X X^H)^2 X$.
+    $\hat M$ is the debiased momentum, which looks one step ahead with `nesterov`. NS is the
+    Newton-Schulz iteration, which repeats $X \leftarrow a X + b (X X^H) X + c (X X^H)^2 X$.
 
-    Outputs and inputs come from the Equinox layer. A convolution kernel is one
-    `(out, in * kernel)` matrix per group, and stacked layers are taken one by one.
-    Biases, norm gains and vectors are a `TypeError`: give them another rule, as below.
-    Embeddings and the output layer usually do better with AdamW too.
+    The output and input axes come from the layer, or from `trace=` or `axes=` in `init`. A
+    convolution kernel is one `(out, in * kernel)` matrix per group, and stacked layers are taken
+    one by one. Biases, norm gains and vectors raise a `TypeError`: give them another rule, as
+    below. Embeddings and the output layer usually do better with AdamW too.
 
     Jordan et al., [Muon: An optimizer for hidden layers in neural
     networks](https://kellerjordan.github.io/posts/muon/), 2024.

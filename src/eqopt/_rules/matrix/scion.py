@@ -20,7 +20,7 @@ class Scion(AbstractMatrixRule[MuonState]):
 
     `weight_decay=1` is the paper's constrained method, whose weights stay within the radius
     $\rho$, `scale`, if they start there. `init` leaves the weights as they are; the authors
-    and heavyball draw them afresh on that sphere.
+    and heavyball reinitialise them on that sphere.
 
     | `norm` | $U$ for an `(out, in)` matrix | The paper uses it for |
     |---|---|---|
@@ -30,17 +30,18 @@ class Scion(AbstractMatrixRule[MuonState]):
     | `"row"` | rows of norm $1 / \sqrt{in}$ | the output layer |
 
     Biases, norm gains and vectors always get a root mean square of 1. An `Embedding` has a
-    column for each token. A convolution's spectral factor is $\sqrt{out / in}$ in channels, over
-    the size of its kernel. A matrix with several input axes counts as one, unless its layer or
-    the trace shows that it is not, as for attention's output kernel. Under a mesh the devices
-    share out the matrices, in a group where each array has just one input axis.
+    column for each token. A convolution's spectral factor is $\sqrt{out / in}$ counted in channels,
+    divided by the size of its kernel. A matrix with several input axes is treated as a convolution,
+    unless its layer or the trace shows that it is not one, as for attention's output kernel. Under
+    a mesh, the matrices are divided among the devices, provided that every array in the group has
+    just one input axis.
 
     Pethick et al., [Training deep learning models with norm-constrained
     LMOs](https://arxiv.org/abs/2502.07529), 2025.
 
     Attributes:
         beta: One minus the paper's $\alpha$, which pytorch-optimizer calls `momentum`.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
         ns_steps: As for `Muon`.
         outputs_last: As for `Muon`.
 

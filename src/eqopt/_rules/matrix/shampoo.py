@@ -65,14 +65,14 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     Distributed Shampoo optimizer](https://arxiv.org/abs/2309.06497), 2023.
 
     Attributes:
-        eps: Adam's, for the graft.
+        eps: Adam's `eps`, used when `graft` is `"adam"`.
         matrix_eps: Eigenvalues are raised to at least this fraction of the largest.
-        graft: Whose step length to take: `"adam"`, so that Adam's learning rate carries over,
-            `"sgd"`, for which $A = \hat M$, or `None`, for which $A = P$.
+        graft: The method whose step length is used: `"adam"`, so that Adam's learning rate carries
+            over, `"sgd"`, for which $A = \hat M$, or `None`, for which $A = P$.
         precondition_frequency: The number of updates from one refresh of the roots to
-            the next. Those between run no factorisation, unless the optimizer is vmapped.
-        max_precond_dim: A longer side is left out, and the other takes the power
-            $-1/2$. With both left out, the step is $A$. A side of length $n$ holds
+            the next. The updates in between run no factorisation, unless the optimizer is vmapped.
+        max_precond_dim: A side longer than this is not preconditioned, and the other side takes the
+            power $-1/2$. With both left out, the step is $A$. The state for a side of length $n$ is
             $2 n^2$ numbers.
         outputs_last: As for `Muon`.
 

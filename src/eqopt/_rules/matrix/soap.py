@@ -89,9 +89,9 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
     Q_L \frac{Q_L^H \hat M Q_R}{\sqrt{\hat V} + \epsilon} Q_R^H + \lambda W \right)$$
 
     $Q_L$ and $Q_R$ track the eigenvectors of running averages of $G G^H$ and $G^H G$.
-    The first gradient only sets them up, and leaves the weights as they are. Directions
-    in which the gradient is mere rounding noise take no step. Derivatives through a step
-    treat $Q_L$ and $Q_R$ as constants.
+    The first gradient only sets them up, and leaves the weights as they are. No step is taken in
+    directions where the gradient is only rounding noise. Derivatives through a step treat $Q_L$ and
+    $Q_R$ as constants.
 
     It takes the same parameters as `Muon`, and reads their axes in the same way.
 
@@ -101,9 +101,9 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
     Attributes:
         shampoo_beta: The decay of the two averages. `None` means `b2`.
         precondition_frequency: The number of updates from one refresh of the bases to
-            the next. Those between run no factorisation, unless the optimizer is vmapped.
-        max_precond_dim: A longer side is not rotated. A side of length $n$ holds
-            $2 n^2$ numbers.
+            the next. The updates in between run no factorisation, unless the optimizer is vmapped.
+        max_precond_dim: A side longer than this is not rotated. The state for a side of length $n$
+            is $2 n^2$ numbers.
         outputs_last: As for `Muon`.
 
     Example:

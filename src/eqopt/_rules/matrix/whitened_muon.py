@@ -51,15 +51,15 @@ class WhitenedMuon(AbstractKroneckerRule[WhitenedMuonState]):
     from a Cholesky factorisation, and derivatives through a step treat it as a constant.
 
     It takes the same parameters as `Muon`, and reads their axes in the same way. The
-    combination is eqopt's own, made for `presets.transformer`. Its parts are `NorMuon`, the
+    combination is eqopt's own, made for `presets.transformer`. It is built from `NorMuon`, the
     right-hand statistic of `Shampoo`, and the momentum of `QHAdam`.
 
     Attributes:
         precondition_frequency: The number of updates from one refresh of $R$ and $P$
-            to the next. Those between leave both as they are.
+            to the next. The updates in between leave both as they are.
         shampoo_beta: $\beta_R$, the decay of $R$ at each refresh.
-        max_precond_dim: With more inputs than this, $P$ is the identity. Otherwise $n$
-            inputs hold $2 n^2$ numbers.
+        max_precond_dim: With more inputs than this, $P$ is the identity. Otherwise the state for
+            $n$ inputs is $2 n^2$ numbers.
         outputs_last: As for `Muon`.
 
     Example:

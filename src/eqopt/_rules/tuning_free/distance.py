@@ -124,9 +124,9 @@ class DoG(AbstractDoG):
     $$r \leftarrow \max(r, \|\theta - \theta_0\|), \qquad v \leftarrow v + \|g\|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{r}{\sqrt{v + \epsilon}} g$$
 
-    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While rounding
-    swallows its steps, $r$ doubles. The paper evaluates an average of the weights, which
-    `AverageWeights` keeps.
+    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While the steps are
+    too small to change the weights, $r$ doubles. The paper evaluates an average of the weights,
+    which `AverageWeights` keeps.
 
     Ivgi, Hinder and Carmon, [DoG is SGD's best friend](https://arxiv.org/abs/2302.12022),
     2023.
@@ -135,7 +135,7 @@ class DoG(AbstractDoG):
         init_step: `("heuristic", c)` starts $r$ at $c (1 + \|\theta_0\|)$ and
             `("distance", c)` at $c$. `("learning_rate", c)` takes a first step of $c g$.
         weight_decay: The multiple of the weights that is added to $g$.
-        no_decay: A selector for the parameters that it spares.
+        no_decay: A selector for the parameters that are exempt from weight decay.
 
     Example:
         ```python
@@ -169,15 +169,15 @@ class DoWG(AbstractDoG):
     $$r \leftarrow \max(r, \|\theta - \theta_0\|), \qquad v \leftarrow v + r^2 \|g\|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{r^2}{\sqrt v + \epsilon} g$$
 
-    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While rounding
-    swallows its steps, $r$ doubles.
+    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While the steps are
+    too small to change the weights, $r$ doubles.
 
     Khaled, Mishchenko and Jin, [DoWG unleashed](https://arxiv.org/abs/2305.16284), 2023.
 
     Attributes:
         init_estim_sq_dist: Where $r^2$ starts. `None` means `eps`.
         weight_decay: The multiple of the weights that is added to $g$.
-        no_decay: A selector for the parameters that it spares.
+        no_decay: A selector for the parameters that are exempt from weight decay.
 
     Example:
         ```python
@@ -221,15 +221,15 @@ class DAdaptAdamW(AbstractTreeRule[DAdaptState]):
     $$\theta \leftarrow \theta - \frac{m}{\sqrt v + \epsilon} - \gamma \lambda \theta$$
 
     Leave `learning_rate` at 1, or give it a schedule that peaks there. `metrics()` reports
-    $d$ as `estim_lr`. While $s$ is zero $d$ stays, where optax's becomes NaN. `Prodigy` is its
-    successor, and raises $d$ sooner.
+    $d$ as `estim_lr`. While $s$ is zero, $d$ is unchanged, whereas in optax it becomes NaN.
+    `Prodigy` is its successor, and raises $d$ sooner.
 
     Defazio and Mishchenko, [Learning-rate-free learning by
     D-Adaptation](https://arxiv.org/abs/2301.07733), 2023.
 
     Attributes:
         estim_lr0: Where $d$ starts.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Example:
         ```python

@@ -46,7 +46,7 @@ def _polyak_rate(gap: Scalar, slope: Scalar, largest: Scalar) -> Scalar:
 
 
 class PolyakSGD(AbstractTreeRule[NoSlots]):
-    r"""Gradient descent as far as the loss, if it were linear, would take to reach `f_min`.
+    r"""Gradient descent with the step size at which the linearised loss would reach `f_min`.
 
     $$\theta \leftarrow \theta - s \min\left(
     \frac{f - f_{\min}}{\|g\|^2 + \epsilon}, \eta_{\max} \right) g$$
@@ -58,9 +58,11 @@ class PolyakSGD(AbstractTreeRule[NoSlots]):
     2021.
 
     Attributes:
-        scaling: $s$, the place for a schedule. The formula is the one that optax documents.
-            Its code also puts $s g$ in the norm, so that a smaller $s$ can lengthen a step.
-        variant: With `"sps"`, a loss below `f_min` makes it climb. With `"sps+"` it stays.
+        scaling: $s$. If you want a schedule, pass it here. The formula is the one that optax
+            documents. optax's code also puts $s g$ in the norm, so that a smaller $s$ can lengthen
+            a step.
+        variant: With `"sps"`, a loss below `f_min` causes a step uphill. With `"sps+"` no step is
+            taken.
 
     Example:
         ```python
@@ -168,7 +170,7 @@ class MoMo(AbstractMoMo):
     r"""SGD with momentum, whose step stops where a model of the loss meets its lower bound.
 
     $\bar f$, $d$ and $\gamma$ are moving averages of the loss, of $g$ and of
-    $\langle g, \theta \rangle$, each begun at its first value, and $\rho = 1 + \eta \lambda$.
+    $\langle g, \theta \rangle$, each initialised to its first value, and $\rho = 1 + \eta \lambda$.
 
     $$\tau = \min\left( \eta, \frac{\left( \rho (\bar f - f_* - \gamma) +
     \langle d, \theta \rangle \right)_+}{\|d\|^2} \right), \qquad
@@ -183,7 +185,7 @@ class MoMo(AbstractMoMo):
 
     Attributes:
         lower_bound: $f_*$.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
         adapt_lower_bound: Estimate $f_*$ as it goes, never below `lower_bound`.
 
     Example:

@@ -69,10 +69,10 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
     Attributes:
         b3: `None` means $\sqrt{\beta_2}$.
         estim_lr0: Where $d$ starts.
-        estim_lr_coef: $c$, the way to ask for a larger or smaller learning rate.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
-        safeguard_warmup: Put $d$ for $\gamma$ in $s$, so that a warmup does not inflate
-            the estimate.
+        estim_lr_coef: $c$, which you can change to get a larger or smaller learning rate.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
+        safeguard_warmup: Use $d$ in place of $\gamma$ in the update of $s$, so that a warmup does
+            not inflate the estimate.
 
     Example:
         ```python

@@ -96,7 +96,7 @@ class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
 
 
 class ScheduleFreeSGD(AbstractScheduleFree):
-    r"""SGD that needs no decay of its learning rate, and so no end fixed in advance.
+    r"""SGD that needs no decay of its learning rate, and so no fixed length of training.
 
     $$z \leftarrow z - \eta_t (g + \lambda y), \qquad
     x \leftarrow x + \frac{w_t}{\sum_{i \le t} w_i} (z - x), \qquad
@@ -108,11 +108,11 @@ class ScheduleFreeSGD(AbstractScheduleFree):
     Defazio et al., [The road less scheduled](https://arxiv.org/abs/2405.15682), 2024.
 
     Attributes:
-        warmup_steps: Update $t$, counted from 1, has the rate
+        warmup_steps: Update $t$, counted from 1, has the learning rate
             $\eta_t = \eta \min(1, t / \text{warmup\_steps})$, as in the paper. optax
             steps $z$ with $\eta_{t-1}$ instead.
         weight_lr_power: $w_t$ is the largest learning rate so far, to this power.
-        no_decay: A selector for the parameters that $\lambda$, `weight_decay`, spares.
+        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 
     Example:
         ```python
@@ -131,7 +131,7 @@ class ScheduleFreeSGD(AbstractScheduleFree):
 
 
 class ScheduleFreeAdamW(AbstractScheduleFree, AbstractRule[ScheduleFreeState]):
-    r"""AdamW that needs no decay of its learning rate, and so no end fixed in advance.
+    r"""AdamW that needs no decay of its learning rate, and so no fixed length of training.
 
     $$v \leftarrow \beta_2 v + (1 - \beta_2) |g|^2, \qquad z \leftarrow z - \eta_t \left(
     \frac{g}{\sqrt{\hat v} + \epsilon} + \lambda y \right)$$

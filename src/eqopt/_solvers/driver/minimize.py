@@ -38,7 +38,7 @@ class Result(eqx.Module, Generic[Tree, Optimizer]):
     """What `minimize` returns. Under `vmap`, each array has an entry for each run.
 
     Attributes:
-        params: The model, with the last weights at which all was finite.
+        params: The model, at the last step where the weights, loss and gradient were all finite.
         opt: The optimizer that goes with them. Pass both to `minimize` to go on.
         loss: The loss at `params`, without any penalty that the optimizer holds.
         steps: The number of steps that led there.
@@ -113,20 +113,23 @@ def minimize(
     Each call traces the loss again, and compiles only if the computation is a new one.
 
     The derivatives of the result's `params` and `loss` are those of the minimum itself, by the
-    implicit function theorem, whatever the start and the path. They reach `args`, frozen
-    parameters, bounds, constraints, penalties and all that `loss_fn` closes over. They are NaN
-    unless the run has converged.
+    implicit function theorem, whatever the start and the path. They can be taken with respect to
+    `args`, frozen parameters, bounds, constraints, penalties and all that `loss_fn` closes over.
+    They are NaN unless the run has converged.
 
     Args:
         opt: A template, or an initialised optimizer, such as one with frozen parameters.
         loss_fn: Returns a real scalar.
-        params: The model to start from, unfiltered. It is first moved into the optimizer's sets.
+        params: The model to start from, unfiltered. It is first projected onto any constraint sets
+            that the optimizer has.
         args: Passed on to `loss_fn`, and to the constraints of `Constrained`.
         bounds: `{selector: (lower, upper)}`, with `None` for an open side. The start must be
             within them.
-        has_aux: `loss_fn` returns `(loss, aux)`. A `LeastSquares` says so itself.
-        max_steps: The most steps to take.
-        gtol: Stop when no entry of the gradient is larger, except against a bound.
+        has_aux: `loss_fn` returns `(loss, aux)`. For a `LeastSquares`, pass `has_aux` to its
+            constructor instead.
+        max_steps: The maximum number of steps.
+        gtol: Stop when no entry of the gradient is larger than this, apart from entries held at a
+            bound.
         ftol: Stop when a step changes the loss by at most this fraction of it.
         xtol: Stop when a step moves no entry `x` by more than `xtol * (xtol + abs(x))`.
         callback: Called on the host after each step, with its number from 1, the loss and

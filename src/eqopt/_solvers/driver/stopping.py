@@ -20,9 +20,9 @@ class Status(enum.IntEnum):
         FTOL: The loss has stopped changing.
         XTOL: The parameters have stopped changing.
         MAX_STEPS: It ran out of steps.
-        STALLED: The search finds no lower loss, yet this is no minimum, or it meets none of the
-            tolerances that were given. A wrong gradient, a noisy loss or constraints that cannot
-            be met do that.
+        STALLED: The search finds no lower loss, but the point is not a minimum, or meets none of
+            the tolerances that were given. A wrong gradient, a noisy loss or constraints that
+            cannot be met can cause this.
         NONFINITE: The loss, its gradient or a parameter became inf or NaN.
     """
 

@@ -15,20 +15,20 @@ def _as_axes(axes: Hashable | Iterable[Hashable]) -> tuple[Hashable, ...]:
 
 
 class Distributed(AbstractWrapper[Inner]):
-    """Keep the devices of `pmap` or `shard_map` in step. It goes outside all other wrappers.
+    """Synchronise the devices of `pmap` or `shard_map`. It must be the outermost wrapper.
 
-    Hand `step` each device's gradient of its own loss, and `descend` that loss. Under
-    `check_vma=True`, also pass `step` the loss as `value=`, whose type tells whether JAX has summed
-    or averaged the gradient. Code that is sharded under plain `jit` needs no wrapper.
+    On each device, give `step` the gradient of that device's own loss, or give `descend` that loss.
+    Under `check_vma=True`, also pass `step` the loss as `value=`, whose type tells whether JAX has
+    summed or averaged the gradient. Code that is sharded under plain `jit` needs no wrapper.
 
     Attributes:
-        replicas: Axes along which devices hold the same weights and other data. The loss and
-            its gradients are averaged over them, by `weight=` if that is given.
-        shards: Axes along which devices hold other parts of the weights. Norms and decisions
+        replicas: Axes along which devices hold the same weights but different data. The loss and
+            its gradients are averaged over them, weighted by `weight=` if that is given.
+        shards: Axes along which devices hold different parts of the weights. Norms and decisions
             to skip are taken across them. A parameter that every device holds whole is
             counted once. It is recognised by its type under `check_vma=True`, and otherwise by
-            having equal weights and gradients everywhere. An optimizer that would be wrong on a
-            shard is refused inside.
+            having equal weights and gradients everywhere. An optimizer that would give wrong
+            results on a shard cannot be wrapped.
 
     Example:
         ```python

@@ -14,7 +14,7 @@ _DECLARE = "An array that no layer owns has only the role that init's trace= or 
 class Groups(AbstractWrapper[Any]):
     """Give each group of parameters its own optimizer. The first match wins.
 
-    Each keyword is `name=(selector, optimizer)`, and `rest` takes what they leave. The
+    Each keyword is `name=(selector, optimizer)`, and `rest` gets the remaining parameters. The
     name prefixes the group's metrics and picks it in `replace(group=...)`.
 
     Attributes:

@@ -27,19 +27,19 @@ class Accumulator(TypedDict):
 
 
 class MultiSteps(AbstractWrapper[Inner, Accumulator]):
-    """Gather `every_k` gradients, then hand their mean to `inner` as one.
+    """Accumulate `every_k` gradients, then pass their mean to `inner` for one update.
 
-    In between, the parameters come back bit for bit and `inner` does not run. With
+    In between, the parameters are returned exactly unchanged and `inner` does not run. With
     `step(..., weight=n)` the mean, or the sum, is weighted.
 
     Attributes:
         every_k: An integer, or a function of the number of updates so far.
-        use_grad_mean: If false, hand over the sum.
+        use_grad_mean: If false, pass the sum instead of the mean.
         should_skip: Takes the gradients and returns `(skip, info)`, as `skip_not_finite`
             and `skip_large_updates` do. A skipped micro-step does not count.
         has_updated: Whether its last step updated the parameters. A step that an outer
             guard skipped shows only in `metrics()`.
-        mini_step: How many gradients are waiting.
+        mini_step: The number of gradients accumulated since the last update.
 
     Example:
         ```python

@@ -108,12 +108,12 @@ def _overflow(old: Array, new: Array) -> Array:
 
 
 class SkipNonFinite(AbstractGuard[Inner]):
-    """Skip any step whose gradient holds inf or NaN, however many there are.
+    """Skip any step whose gradient holds inf or NaN, with no limit on the number of skips.
 
     A skipped step changes neither the parameters nor the inner state. `metrics()` counts
-    them as `skipped` and `skipped_in_a_row`; watch the second to stop a dead run.
-    It also skips a step that would take a float16 weight out of range, and one whose estimate of
-    the curvature, as in `Sophia`, is not finite.
+    them as `skipped` and `skipped_in_a_row`; watch the second to detect a run that no longer makes
+    any updates. It also skips a step that would take a float16 weight out of range, and one whose
+    estimate of the curvature, as in `Sophia`, is not finite.
 
     Example:
         ```python

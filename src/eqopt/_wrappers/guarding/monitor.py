@@ -31,9 +31,9 @@ class Monitor(AbstractWrapper[Inner]):
     | `update_norm/NAME` | How far it moved, which is 0 if the step was skipped |
     | `param_norm/NAME` | Its norm after the step |
 
-    They are taken in working precision, before any rounding to half precision. Put it
-    outermost: within a guard it never sees a skipped step, and within a `Chain` it sees
-    what the transforms made of the gradient. Training itself is unchanged.
+    They are computed in at least float32, before any rounding to half precision. Make it the
+    outermost wrapper. Inside a guard such as `SkipNonFinite` it never sees a skipped step, and
+    inside a `Chain` it sees the gradient after the transforms. Training itself is unchanged.
 
     Example:
         ```python

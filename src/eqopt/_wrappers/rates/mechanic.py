@@ -52,8 +52,8 @@ class Mechanic(AbstractWrapper[Inner, Path]):
 
     `metrics()` reports $S$ as `scale`. This follows optax's `mechanize`, in which $\Delta$
     also shrinks by $S / (S + \epsilon)$ a step. But optax recovers $\Delta$ from the weights,
-    and stalls if the first steps are too small to change them. Here it is stored, so
-    nothing outside may move the weights.
+    and stalls if the first steps are too small to change them. eqopt stores it instead, so nothing
+    outside this wrapper may change the weights.
 
     Cutkosky, Defazio and Mehta, [Mechanic: a learning rate
     tuner](https://arxiv.org/abs/2306.00144), 2023.

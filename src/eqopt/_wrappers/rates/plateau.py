@@ -17,14 +17,15 @@ _RATE = re.compile(r"((?!(grad_norm|update_norm|param_norm|nonfinite)/)[^/]+/)*l
 
 
 class ReduceOnPlateau(AbstractWrapper[Inner]):
-    """Scale every learning rate within by `factor` when the observed value stalls.
+    """Multiply every learning rate in `inner` by `factor` when the observed value stalls.
 
-    Feed it with `opt = opt.observe(value)`. An improvement is a value below
-    `best - rtol * abs(best)`; NaN is none. Observations count as in PyTorch.
+    Report each value with `opt = opt.observe(value)`. An improvement is a value below
+    `best - rtol * abs(best)`; NaN never counts as one. Observations are counted as in PyTorch.
 
     Attributes:
-        patience: How many observations in a row may fail to improve. The next one cuts.
-        cooldown: How many observations after a cut do not count against the patience.
+        patience: How many observations in a row may fail to improve. One more failure reduces the
+            learning rate.
+        cooldown: How many observations after a reduction do not count against the patience.
         min_scale: The floor of the scale, which `metrics()` shows as `plateau_scale`.
 
     Example:

@@ -29,14 +29,15 @@ class ScaleRates(AbstractWrapper[Inner]):
     """Multiply the learning rate of some parameters, and so their decoupled decay too.
 
     A factor is a number, or an array that lines up with the parameter's *leading* axes.
-    Where several selectors match, their factors multiply. A factor of 0 keeps those entries
-    bit for bit, even against a constraint within; unlike frozen ones, they still have state.
-
-    A rule that is not `elementwise` takes arrays along stack axes only.
+    Where several selectors match, their factors multiply. A factor of 0 leaves those entries
+    exactly unchanged, even if they violate a constraint of `inner`. Unlike frozen parameters, they
+    still have state. If the rule is not `elementwise`, an array of factors may vary only along
+    stack axes.
 
     Attributes:
-        factors: By glob, by role (`"Role.BIAS"`), or else by position (`"#0"`). They are array
-            leaves, so they are saved, and can be swept, learnt, or set with `eqx.tree_at`.
+        factors: The factors, keyed by glob, by role (`"Role.BIAS"`), or else by position (`"#0"`).
+            They are array leaves, so they are saved, and can be swept, learnt, or set with
+            `eqx.tree_at`.
 
     Example:
         ```python

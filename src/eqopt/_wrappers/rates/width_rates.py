@@ -30,8 +30,8 @@ class ScaleRatesByWidth(AbstractWrapper[Inner]):
 
     $n_0$ is `base_width` and $p$ is `exponent`. $n$ is a matrix's number of inputs, or the
     length of an embedding's rows, which are the inputs of a tied output layer. Biases, norms
-    and other vectors keep their learning rate. As with `ScaleRates`, decoupled decay follows the
-    rate. An exponent of 1 is muP's rule for Adam.
+    and other vectors keep their learning rate. As with `ScaleRates`, decoupled weight decay is
+    scaled with the learning rate. An exponent of 1 is muP's rule for Adam.
 
     Yang et al., [Tensor programs V](https://arxiv.org/abs/2203.03466), 2022.
 

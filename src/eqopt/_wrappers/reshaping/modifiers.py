@@ -146,7 +146,7 @@ class CautiousDecay(AbstractModifier[Inner, Slots]):
 
 
 class Hyperball(AbstractModifier[Inner, Radius]):
-    r"""Keep each weight matrix at its starting norm $R$, and move it by a fixed share of that.
+    r"""Keep each weight matrix at its starting norm $R$, and move it by a fixed fraction of $R$.
 
     $$W \leftarrow R \, \mathcal{N}\big(W - \eta R \, \mathcal{N}(u)\big), \qquad
     \mathcal{N}(X) = X / \lVert X \rVert_F$$

@@ -7,13 +7,13 @@ from ..._math import Named, divide, scaled_global_norm, select, times
 
 
 class SAM(AbstractWrapper[Inner]):
-    r"""Hand `inner` the gradient from a nearby point where the loss is highest.
+    r"""Give `inner` the gradient from a nearby point where the loss is highest.
 
     $$g \leftarrow \nabla L\left(\theta + \rho \frac{g}{\lVert g \rVert}\right)$$
 
     Both passes happen inside one `descend`, and the perturbed weights never leave it.
     The loss and `aux` that it returns are those of the first pass. Half-precision weights
-    are perturbed by stochastic rounding, which is right on average.
+    are perturbed by stochastic rounding, which is unbiased.
 
     Foret et al., [Sharpness-aware minimization for efficiently improving
     generalization](https://arxiv.org/abs/2010.01412), 2021.

@@ -34,9 +34,9 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
     $$\bar\theta_t = \frac{1 - d}{1 - d^t} \sum_{i=1}^{t} d^{t-i} \theta_i$$
 
     $d$ is `decay`. With `decay=None` all updates weigh the same, as in SWA. Training
-    itself is unchanged, and skipped steps and micro-steps do not count. If $d$ changes, each
-    update still enters with $1 - d$ and fades by every later $d$. Around a schedule-free
-    rule it averages that rule's evaluation weights.
+    itself is unchanged, and skipped steps and micro-steps do not count. If $d$ changes, each update
+    enters with the weight $1 - d$, which is then multiplied by every later $d$. Around a
+    schedule-free rule it averages that rule's evaluation weights.
 
     Izmailov et al., [Averaging weights leads to wider optima and better
     generalization](https://arxiv.org/abs/1803.05407), 2018.

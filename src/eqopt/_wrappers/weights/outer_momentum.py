@@ -23,7 +23,8 @@ class OuterMomentum(AbstractWrapper[Inner, OuterState]):
     $\alpha$ is `slow_step_size` and $\mu$ is `momentum`. Without `nesterov`, the step is
     $\alpha b$. The model holds the fast weights $\theta$; $\phi$ is `state["slow"]`, and
     `inner` keeps its state throughout. This is SNOO, or DiLoCo with one worker. With no
-    momentum it is `Lookahead`. DiLoCo's own settings are 500, 0.7 and `momentum=0.9`.
+    momentum it is `Lookahead`. DiLoCo's own settings are `sync_period=500`, `slow_step_size=0.7`
+    and `momentum=0.9`.
 
     Douillard et al., [DiLoCo: Distributed low-communication training of language
     models](https://arxiv.org/abs/2311.08105), 2023.

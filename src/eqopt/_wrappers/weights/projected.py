@@ -18,8 +18,8 @@ class Projected(AbstractWrapper[Inner]):
     constrained minimum; `SGD` does not.
 
     `LBFGS`, `BFGS` and `LevenbergMarquardt` take a `Box` or `NonNegative` as bounds: they
-    search within it, and end at a constrained minimum. From outside it, their first step
-    only moves in. They cannot take any other set.
+    search within it, and end at a constrained minimum. If they start outside the bounds, their
+    first step only moves the parameters inside. They cannot take any other set.
 
     Attributes:
         projection: One of `eqopt.projections`.

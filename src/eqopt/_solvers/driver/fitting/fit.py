@@ -60,8 +60,8 @@ def fit(
     """Fit `f(params, x)` to `y` by Levenberg-Marquardt, and work out the parameters' errors.
 
     It compiles once for each computation. It works under jit and `vmap`, and its results have
-    derivatives with respect to the data and to all that `f` closes over. There, a bad value that
-    cannot be seen in time for an error gives the status `NONFINITE`.
+    derivatives with respect to the data and to all that `f` closes over. An invalid value that is
+    traced cannot raise an error, and gives the status `NONFINITE` instead.
 
     Args:
         f: The model. It returns an array with the shape of `y`.
@@ -78,7 +78,7 @@ def fit(
             the residuals in units of `sigma`.
 
     Raises:
-        ValueError: The prediction has another shape than `y`, `sigma` is not positive, there are
+        ValueError: The prediction and `y` differ in shape, `sigma` is not positive, there are
             fewer points than parameters, the start is outside its bounds, the model is not
             finite at the start, or float32 cannot hold the data.
 

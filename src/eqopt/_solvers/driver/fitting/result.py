@@ -37,16 +37,17 @@ class Fit(eqx.Module, Generic[Tree]):
 
     Attributes:
         params: The best fit, shaped like the start.
-        stderr: The standard errors, shaped like `params`. A frozen parameter has 0, one at a bound
-            NaN, and one that the data cannot determine inf. A complex one has the errors of its
-            two parts. They are NaN if the fit has not converged.
+        stderr: The standard errors, shaped like `params`. The error is 0 for a frozen parameter,
+            NaN for one at a bound, and inf for one that the data cannot determine. For a complex
+            parameter it holds the errors of the real and imaginary parts. The errors are NaN if the
+            fit has not converged.
         covariance: In the order of `names`.
         correlation: In the same order.
         names: One for each number that was fitted, such as `"rate"` or `"w[0, 1]"`, in the order
             of the leaves of `params`.
         chi2: The sum of the squared residuals in units of `sigma`, or of their robust loss.
         reduced_chi2: `chi2 / dof`.
-        dof: The number of points, less the number of parameters that they determine. A complex
+        dof: The number of points, minus the number of parameters that they determine. A complex
             point counts twice.
         omitted: The number of points that were left out because their `y` is NaN.
         status: An integer that equals a `Status`.

@@ -24,7 +24,8 @@ class Uncertainty(eqx.Module, Generic[Tree]):
 
     Attributes:
         stderr: The standard errors, shaped like the parameters. A frozen parameter has 0, and one
-            that the loss cannot determine has inf. A complex one has those of its two parts.
+            that the loss cannot determine has inf. For a complex parameter it holds the errors of
+            the real and imaginary parts.
         covariance: In the order of `names`.
         correlation: In the same order.
         names: One for each number that is not frozen, such as `"rate"` or `"w[0, 1]"`.
