@@ -32,8 +32,9 @@ class Monitor(AbstractWrapper[Inner]):
     | `param_norm/NAME` | Its norm after the step |
 
     They are computed in at least float32, before any rounding to half precision. Make it the
-    outermost wrapper. Inside a guard such as `SkipNonFinite` it never sees a skipped step, and
-    inside a `Chain` it sees the gradient after the transforms. Training itself is unchanged.
+    outermost wrapper, except for `Distributed`. Inside a guard such as `SkipNonFinite` it never
+    sees a skipped step, and inside a `Chain` it sees the gradient after the transforms. Training
+    itself is unchanged.
 
     Example:
         ```python
