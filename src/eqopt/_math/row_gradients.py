@@ -131,7 +131,7 @@ class _Interpreter:
 
     def _scan(self, params: dict[str, Any], inputs: list[_Value]) -> list[_Value]:
         """A scan whose iterations add rows to their carry gives the rows of all of them."""
-        constants, starts, slices = scan_inputs(params, inputs)
+        constants, starts, slices = _scan_inputs(params, inputs)
 
         def iteration(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
             earlier = [_Carried() for _ in carry]
@@ -160,7 +160,7 @@ class _Interpreter:
         return results + [_Value(array) for array in stacked]
 
 
-def scan_inputs(params: dict[str, Any], inputs: list[Item]) -> tuple[list[Item], ...]:
+def _scan_inputs(params: dict[str, Any], inputs: list[Item]) -> tuple[list[Item], ...]:
     """A scan's inputs as its constants, its carry, and the arrays that it goes through."""
     if "ft_in" in params:  # newer JAX
         constants, carry, _ = map(len, params["ft_in"].unpack())

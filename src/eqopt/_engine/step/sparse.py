@@ -71,13 +71,14 @@ def _can_take_rows(component: Component, name: str) -> bool:
 
 def on_rows(update: Update, rows: Mapping[str, Rows]) -> Update:
     """`update`, run on these rows of some parameters, and on the whole of the others."""
+    indices = {name: rows[name].indices for name in rows}
 
     def gather(name: str, table: Array) -> Array:
         # A place that stands for no row gets a copy of the last one, which is dropped afterwards.
-        return table.at[rows[name].indices].get(mode="clip", indices_are_sorted=True)
+        return table.at[indices[name]].get(mode="clip", indices_are_sorted=True)
 
     def scatter(name: str, new: Array, table: Array) -> Array:
-        return table.at[rows[name].indices].set(new, mode="drop", indices_are_sorted=True)
+        return table.at[indices[name]].set(new, mode="drop", indices_are_sorted=True)
 
     def update_rows(
         inputs: Inputs, carry: tuple[Named, AnyComponent]
@@ -86,7 +87,6 @@ def on_rows(update: Update, rows: Mapping[str, Rows]) -> Update:
         originals = dict(components(optimizer))
 
         def gathered(_: str, component: Component) -> Component:
-            indices = {name: rows[name].indices for name in rows}
             return with_setup(_map_tables(gather, rows, component), rows=indices)
 
         def scattered(prefix: str, component: Component) -> Component:

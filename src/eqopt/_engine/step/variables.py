@@ -13,9 +13,9 @@ from .objective import LossCall, with_aux
 
 def mutable_paths(model: Flat, layout: Layout) -> set[str]:
     """The leaves that sit in a Flax `Variable`, and that the optimizer does not train."""
-    if not any(site.box for site in model.structure.sites):
-        return set()
     boxed = {site.path for site in model.structure.sites if site.box}
+    if not boxed:
+        return boxed
     return boxed - layout.paths_of(model.structure, layout.trainable)
 
 

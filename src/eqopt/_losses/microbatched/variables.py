@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from ..._model.foreign import class_names, is_variable
+from ..._model.foreign import is_flax_state, is_variable
 
 
 class Variables:
@@ -33,4 +33,4 @@ class Variables:
 
 
 def _is_mutable(node: object) -> bool:
-    return is_variable(node) and "Param" not in class_names(type(node), "flax")
+    return is_variable(node) and is_flax_state(type(node), ancestors=())
