@@ -89,6 +89,12 @@ def test_print_shows_the_nesting_within_100_columns():
     assert max(map(len, lines + str(preset).splitlines())) <= 100
 
 
+def test_print_names_what_a_selector_picked_within_its_own_group():
+    rule = AdamW(0.5, no_decay=Role.BIAS)
+    text = str(Groups(head=("head", rule), rest=rule).init(MODEL))
+    assert re.findall("no_decay=(<.*?>)", text) == ["<head.bias>", "<2 parameters>"]
+
+
 class Forgetful(eqopt.AbstractTransform):
     elementwise = True
 

@@ -61,5 +61,5 @@ from .numerics import (
     total,
     with_global_norm_at_most,
 )
-from .text import described, raise_if_any, show, some
+from .text import counted, described, raise_if_any, show, some
 from .types import Count, Flag, Magnitudes, Moments, Named, NoSlots, Scalar, Slots, Tensor, Tree

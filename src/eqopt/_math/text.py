@@ -32,6 +32,11 @@ def described(value: object) -> str:
     return type(value).__name__
 
 
+def counted(number: int, noun: str) -> str:
+    """As in `1 array` and `2 arrays`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def some(names: Iterable[str]) -> str:
     """The first few names, and how many more there are."""
     names = list(names)

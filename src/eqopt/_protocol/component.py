@@ -17,7 +17,7 @@ import numpy as np
 import wadler_lindig as wl
 from jaxtyping import Array
 
-from .._math import Count, Flag, Named, Scalar, Tensor, is_traced, own_copy
+from .._math import Count, Flag, Named, Scalar, Tensor, counted, is_traced, own_copy
 from .._math.types import State
 from .._model.axes import Axes
 from .._model.parameter import Parameter
@@ -330,9 +330,12 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     def __pdoc__(self, **_: Any) -> Any:
         """How Equinox's pretty printer shows it."""
         items = self.shown_arguments()
-        if is_initialised(self) and (arrays := sum(map(len, setup_of(self).specs.values()))):
-            items = [*items, ("state", wl.TextDoc(f"<{arrays} arrays>"))]
-        return call_doc(self, items)
+        if not is_initialised(self):
+            return call_doc(self, items)
+        setup = setup_of(self)
+        if arrays := sum(map(len, setup.specs.values())):
+            items = [*items, ("state", wl.TextDoc(f"<{counted(arrays, 'array')}>"))]
+        return call_doc(self, items, setup.trainable)
 
     if not TYPE_CHECKING:
 

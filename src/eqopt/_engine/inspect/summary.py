@@ -30,6 +30,14 @@ Column = dict[str, str]
 
 _SCREEN = 40  # rows
 
+# These are short to keep their column narrow. On a line of its own, each is written out.
+_FORMULA = "no, its formula"
+_SIZE_OR_FORMULA = "no, its size or formula"
+_WRITTEN_OUT = {
+    _FORMULA: "no, the kernel does not suit the rule's formula",
+    _SIZE_OR_FORMULA: "no, the kernel does not suit the arrays' size or the rule's formula",
+}
+
 
 def table(outermost: Component, fold: bool) -> str:
     layout = setup_of(outermost).layout
@@ -66,12 +74,13 @@ def table(outermost: Component, fold: bool) -> str:
         f"values, {sizes.total():,} bytes of state"
     )
     if len(verdicts) == 1:
-        lines.append(f"fused: {verdicts.pop()}")
+        verdict = verdicts.pop()
+        lines.append(f"fused: {_WRITTEN_OUT.get(verdict, verdict)}")
     return "\n".join(lines)
 
 
 def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
-    """The last column is of numbers."""
+    """Pad the columns. The last holds numbers, so it is aligned to the right."""
     *widths, last_width = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = []
     for *texts, number in rows:
@@ -96,7 +105,7 @@ def _rules(outermost: Component) -> Column:
 
 
 def _learning_rates(outermost: Component) -> Column:
-    """Those of the next update, with the factors that wrappers put on them."""
+    """The learning rates of the next update, times any factors from wrappers."""
     if not _has_values(outermost):
         return dict.fromkeys(setup_of(outermost).trainable, "?")
     column, factors = {}, rate_factors_of(outermost)
@@ -135,7 +144,7 @@ def _has_decay(component: Component) -> bool:
 
 
 def _has_values(outermost: Component) -> bool:
-    """It has none under jit or when it is abstract, and several in a sweep."""
+    """Whether each hyperparameter is one known number: not traced, abstract or in a sweep."""
     count = outermost.count
     return isinstance(count, jax.Array) and not (
         count.ndim or is_traced(outermost) or is_compiling()
@@ -198,8 +207,8 @@ def _why_not(parameter: Parameter) -> str:
     if working_dtype(parameter.dtype) != np.float32:
         return f"no, {parameter.dtype}"
     if _kernel.is_worth_a_call([math.prod(parameter.shape)]):
-        return "no, its formula"
-    return "no, the kernel does not suit its size or its formula"
+        return _FORMULA
+    return _SIZE_OR_FORMULA
 
 
 def _values(parameters: dict[str, Parameter]) -> int:
