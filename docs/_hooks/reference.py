@@ -6,7 +6,7 @@ import inspect
 from mkdocs.structure.files import File
 
 import eqopt
-from eqopt._protocol.component import _HOOKS as HOOKS
+from eqopt._protocol.hooks import overridable_names
 
 _TITLES = {
     "interface": "Optimizer interface",
@@ -24,7 +24,7 @@ _MADE_BY_EQOPT += ("LineStep", "Parameter", "Fit", "Uncertainty")
 _PROTOCOL = """AbstractConstrained AbstractMatrixRule AbstractRule AbstractSolver AbstractTransform
 AbstractTreeRule AbstractTreeTransform AbstractWolfeSolver AbstractWrapper Axes Context Evaluation
 Hyper Leaf LineStep OptionalHyper Parameter hyper option required_hyper selector tracked"""
-_HOOKS = ["apply", "evolve", *HOOKS]
+_HOOKS = ["apply", "evolve", *overridable_names()]
 
 
 def on_files(files, config):

@@ -56,6 +56,8 @@ def members(cls):
         inherited |= set() if cls.__name__.startswith("Abstract") else HOOKS
     inherited -= {"init_leaf"} if cls.__name__.startswith("Abstract") else set()
     inherited -= set() if "inner" in arguments or cls.__name__.startswith("Abstract") else {"inner"}
+    if issubclass(cls, tuple):
+        inherited |= set(dir(tuple))  # `count` and `index` come with any named tuple
     return sorted(name for name in names - inherited - arguments if not name.startswith("_"))
 
 

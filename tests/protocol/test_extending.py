@@ -305,3 +305,22 @@ def test_a_transform_records_with_the_hyperparameters_of_its_update():
     for _ in range(8):
         _, opt = opt.step(ONE, ONE)
     assert opt.metrics()["noted"] == 1
+
+
+def test_only_a_wrapper_is_trusted_to_skip_itself():
+    class Rule(SGD):
+        skips_itself = True  # which step_leaf cannot honour, since it gets no context
+
+    p, opt = eqopt.SkipNonFinite(Rule(0.1)).init(ONE).step(jnp.nan * ONE, ONE)
+    assert (p, opt.count) == (1, 0)
+
+
+def test_a_whole_tree_rule_does_not_ignore_a_factor_on_one_learning_rate():
+    class Halved(eqopt.AbstractWrapper):
+        moves_weights = False
+
+        def rate_factors(self, parameters):
+            return dict.fromkeys(parameters, ONE / 2)
+
+    with pytest.raises(TypeError, match="PolyakSGD takes one step for all parameters"):
+        Halved(eqopt.PolyakSGD()).init(ONE).step(ONE, ONE, value=1.0)

@@ -11,6 +11,7 @@ import pytest
 import eqopt
 from eqopt import SGD
 from eqopt.testing import CHECKS, check_optimizer
+from tests.protocol.test_protocol import Polyak, Smooth
 
 KEY = jax.random.key(0)
 slow = pytest.mark.slow
@@ -43,15 +44,6 @@ def noisy(key_of, scale=1e-3, cls=Rule):
     return cls(lambda g, leaf: g + scale * jax.random.normal(key_of(leaf), g.shape, g.dtype))
 
 
-class Polyak(eqopt.AbstractTreeRule):
-    learning_rate: eqopt.Hyper = eqopt.hyper(1.0, at_least=0)
-    needs = ("value",)
-
-    def apply(self, grads, params, ctx):
-        rate = jnp.minimum(self.learning_rate, ctx.value / eqopt.tree.vdot(grads, grads))
-        return {name: p - rate * grads[name] for name, p in params.items()}, self
-
-
 class Newton(eqopt.AbstractTreeRule):
     """For a diagonal Hessian."""
 
@@ -79,23 +71,6 @@ class TentativeFit(Tentative):
 
     def error(self, params, ctx):
         return sum(jnp.sum(abs(x) ** 2) for x in jax.tree.leaves(ctx.residuals(params)))
-
-
-class Smooth(eqopt.AbstractWrapper):
-    decay: eqopt.Hyper = eqopt.hyper(0.5, at_least=0, below=1)
-    calls: jax.Array = eqopt.tracked(0)
-
-    def init_leaf(self, param, leaf):
-        return {"velocity": jnp.zeros_like(param)}
-
-    def blend(self, moved, param, state, leaf):
-        velocity = self.decay * state["velocity"] + (1 - self.decay) * (moved - param)
-        return param + velocity, {"velocity": velocity}
-
-    def apply(self, grads, params, ctx):
-        moved, inner, applied = ctx.run(self.inner, grads, params)
-        params, opt = ctx.map(self, Smooth.blend, moved, params, when=applied)
-        return params, opt.evolve(inner=inner, calls=self.calls + 1)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from .._engine.step.replicas import Inputs
 from .._engine.step.returns import checked_state
 from .._math import Tree, is_real, is_traced, show, widened
 from .._model.paths import Flat
-from .._protocol.component import Component, overrides, setup_of
+from .._protocol.component import Component, setup_of
+from .._protocol.hooks import overrides
 from .._protocol.nesting import having, map_components
 from .._protocol.settings import scheduled
 from .stateful import AbstractStateful

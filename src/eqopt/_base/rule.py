@@ -11,10 +11,11 @@ from typing_extensions import TypeVar
 from .._engine.step.context import StepContext, mixed_dtypes
 from .._engine.step.returns import checked_apply
 from .._engine.step.walk import walk
-from .._math import Count, Flag, Named, Slots, Tensor, all_finite, select, times
-from .._protocol.component import Outcome, hook, overrides
+from .._math import Count, Flag, Named, Slots, Tensor, all_finite, select, some, times
+from .._protocol.component import Outcome
 from .._protocol.context import Context
 from .._protocol.fields import altered, tracked
+from .._protocol.hooks import hook, overrides
 from .._protocol.hyper import domains
 from .._protocol.leaf import Leaf
 from .._protocol.tags import Tag
@@ -176,6 +177,12 @@ class AbstractTreeRule(AbstractOptimizer, Generic[State]):
         """
 
     def _advance(self, ctx: StepContext) -> Outcome:
+        if scaled := [name for name in ctx.params if name in ctx.rates]:
+            raise TypeError(
+                f"{type(self).__name__} takes one step for all parameters, so a wrapper cannot "
+                f"scale the learning rate of {some(scaled)} separately. Give it one scalar factor, "
+                "or use eqopt.Groups."
+            )
         now = ctx.scheduled(self)
         with mixed_dtypes():
             returned = now.apply(ctx.grads, ctx.params, ctx)

@@ -10,9 +10,10 @@ from .._engine.step.returns import checked_apply
 from .._engine.step.walk import walk
 from .._math import Count, Named, Tensor, Tree
 from .._model.paths import Flat
-from .._protocol.component import Outcome, overrides, setup_of
+from .._protocol.component import Outcome, setup_of
 from .._protocol.context import Context
 from .._protocol.fields import altered, tracked
+from .._protocol.hooks import overrides
 from .._protocol.leaf import Leaf
 from .._protocol.settings import Kind
 from .rule import State

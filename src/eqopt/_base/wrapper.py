@@ -7,8 +7,9 @@ from typing_extensions import TypeVar
 from .._engine.step.context import StepContext, mixed_dtypes
 from .._engine.step.returns import checked_apply
 from .._math import Count, Flag, Named, described, select
-from .._protocol.component import Outcome, overrides
+from .._protocol.component import Outcome
 from .._protocol.context import Context
+from .._protocol.hooks import overrides
 from .._protocol.nesting import children, having
 from .._protocol.settings import Kind, kind_of
 from .._protocol.tags import TAGS, Refusals, Tag, check_tags
@@ -50,12 +51,16 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
             wrapped optimizers still hold on its result.
         refuses: Maps each trait or need that the wrapped optimizers must not have to the reason, or
             to `(reason, fix)`.
+        skips_itself: Promises that `apply` changes nothing when `ctx.when` is false. An outer
+            wrapper that skips a step then needs no branch around this one. Set it in a wrapper that
+            has branches of its own, because nested branches are slow to compile.
     """
 
     inner: Inner
 
     moves_weights: ClassVar[bool] = True
     refuses: ClassVar[Refusals] = {}
+    skips_itself: ClassVar[bool] = False
 
     _eqopt_kind = Kind.WRAPPER
 

@@ -19,7 +19,8 @@ import numpy as np
 
 from .._engine.step.context import StepContext
 from .._math import some
-from .._protocol.component import Component, overrides, setup_of
+from .._protocol.component import Component, setup_of
+from .._protocol.hooks import overrides
 from .._protocol.nesting import components
 from .._state.codecs.int8 import tiled
 from .description import Description, describe, options_made_by_roles

@@ -8,8 +8,9 @@ import numpy as np
 
 from .._math import cast, is_inexact_array, is_real, real_dtype
 from .._model.axes import Axes, Role
-from .._protocol.component import Component, overrides, setup_of
+from .._protocol.component import Component, setup_of
 from .._protocol.fields import altered, arguments, is_labelled, is_selector, tracked_keys
+from .._protocol.hooks import overrides
 from .._protocol.hyper import domains
 from .._protocol.leaf import Leaf
 from .._protocol.nesting import is_component, nesting_fields

@@ -5,7 +5,6 @@ The engine calls any of the three a *component*. A *stack* is a component with a
 
 import abc
 import dataclasses
-import inspect
 import types
 import typing
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
@@ -24,6 +23,7 @@ from .._model.parameter import Parameter
 from . import habits
 from .context import Context
 from .fields import altered, tracked_keys
+from .hooks import HOOKS, check_member_names, hook
 from .hyper import domains
 from .leaf import Leaf
 from .printing import call_doc, printed, shown_arguments
@@ -33,23 +33,7 @@ from .state_types import state_argument
 from .tags import NEEDS, TRAITS, Need, Tag, Trait, check_tags
 
 AnyComponent = TypeVar("AnyComponent", bound="Component")
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-_HOOKS: dict[str, Callable[..., Any]] = {}  # the first definition of each, for its signature
-_DEFAULTS: set[Callable[..., Any]] = set()
-_BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the structure of each as a PyTree
-
-# Class attributes that a subclass sets, and so cannot use for fields.
-_DECLARATIONS = {"needs", "traits", "exact_slots", "elementwise", "skips_itself", "slot_family"}
-_DECLARATIONS |= {"batch_limit", "accelerator_batch_limit"}
-_FORMULAS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
-
-
-def hook(method: Method) -> Method:
-    """Mark a method as the default of a hook, so that `overrides` can tell it from any other."""
-    _HOOKS.setdefault(method.__name__, method)
-    _DEFAULTS.add(method)
-    return method
+_BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the PyTree structure of each bound method
 
 
 class Outcome(NamedTuple):
@@ -72,8 +56,6 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         exact_slots: Slots that `Storage` must not compress, such as copies of weights.
         elementwise: Promises that its formulas treat each entry by itself, so that the learning
             rate or `leaf.count` may arrive as an array that broadcasts.
-        skips_itself: Promises that its `apply` changes nothing where `ctx.when` is false. The
-            engine then puts no branch around it, which would be slow to compile around its own.
         slot_family: Classes with the same family give their slots the same meaning, so `carry`
             moves slots between them. Without one, slots move only within a class and its
             subclasses. In Adam's family, `"moments"`, `mu` is a moving average of the gradient
@@ -91,7 +73,6 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     traits: ClassVar[tuple[Trait, ...]] = ()
     exact_slots: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[bool] = False
-    skips_itself: ClassVar[bool] = False
     slot_family: ClassVar[str | None] = None
     batch_limit: ClassVar[int] = 0
     accelerator_batch_limit: ClassVar[float] = 0
@@ -297,7 +278,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _check_names(cls)
+        check_member_names(cls)
         for name, known in (("needs", NEEDS), ("traits", TRAITS)):
             if not isinstance(declared := getattr(cls, name), property):
                 check_tags(f"{cls.__name__}.{name}", declared, known)
@@ -350,7 +331,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
                 return found
             # Equinox makes a PyTree of each bound method, and flattens the whole module to check
             # it. Only the methods that users pass around need to be one, and none needs the check.
-            if name.startswith("_") or name in _HOOKS or name in ("apply", "evolve", "within"):
+            if name.startswith("_") or name in HOOKS or name in ("apply", "evolve", "within"):
                 return found
             if found.__func__ not in _BOUND_METHODS:
                 bound = super().__getattribute__(name)
@@ -375,54 +356,6 @@ def setup_of(component: Component) -> Setup:
 def with_setup(component: AnyComponent, **changes: Any) -> AnyComponent:
     """A copy with some attributes of its `Setup` changed."""
     return altered(component, _setup=setup_of(component).replace(**changes))
-
-
-def overrides(component: Component, name: str) -> bool:
-    """Whether the component's class replaces the default of a hook."""
-    return getattr(type(component), name) not in _DEFAULTS
-
-
-def promises(component: Component, name: str) -> bool:
-    """Whether `name`, a promise about a formula, was made for the formula that will run.
-
-    A subclass that brings another formula does not inherit such a promise.
-    """
-    for cls in type(component).__mro__:
-        if name in vars(cls):
-            return bool(vars(cls)[name]) and vars(cls)[name] not in _DEFAULTS
-        if not _FORMULAS.isdisjoint(vars(cls)):
-            return False
-    return False
-
-
-def _check_names(cls: type) -> None:
-    """A member that merely shares a hook's name would be called as that hook."""
-    for name, annotation in inspect.get_annotations(cls).items():
-        if (name in _HOOKS or name in _DECLARATIONS) and "ClassVar" not in str(annotation):
-            raise TypeError(
-                f"{cls.__name__} has a field called {name}, but eqopt uses that name. Rename the "
-                "field, or drop its annotation if it is a declaration of the class."
-            )
-    for name, member in vars(cls).items():
-        is_hook = name in _HOOKS and name != "init_leaf"
-        if is_hook and not _takes_the_arguments_of(member, _HOOKS[name]):
-            arguments = ", ".join(inspect.signature(_HOOKS[name]).parameters)
-            raise TypeError(
-                f"{cls.__name__}.{name} has the name of a hook, which eqopt calls as "
-                f"{name}({arguments}). Give it those arguments, or another name."
-            )
-
-
-def _takes_the_arguments_of(member: Any, default: Callable[..., Any]) -> bool:
-    arguments = list(inspect.signature(default).parameters)
-    if isinstance(member, staticmethod | classmethod):
-        arguments = arguments[1:] if isinstance(member, staticmethod) else arguments
-        member = member.__func__
-    try:
-        inspect.signature(member).bind(*arguments)
-    except TypeError:
-        return False
-    return True
 
 
 def _earlier_if_it_fits(own: Array, earlier: Array) -> Array:

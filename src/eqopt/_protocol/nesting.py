@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
-from .component import AnyComponent, Component, overrides, promises
+from .component import AnyComponent, Component
 from .fields import altered, arguments, is_static
+from .hooks import overrides, promises
 from .settings import Kind, kind_of
 from .tags import Tag
 

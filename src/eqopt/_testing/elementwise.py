@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from .._base import AbstractTransform, AbstractWrapper, Carry, Context
 from .._math import Named
-from .._protocol.component import promises
+from .._protocol.hooks import promises
 from .._protocol.nesting import components, having
 from .._rules.classic.sgd import SGD
 from .._wrappers.composing.chain import Chain

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from ..._math import Count, is_complex, is_traced, own_copy, some
-from ..._protocol.component import AnyComponent, Component, promises, setup_of, with_setup
+from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import altered, tracked_keys
+from ..._protocol.hooks import promises
 from ..._protocol.nesting import components, is_component, map_components, tags_of
 from ..._protocol.settings import Kind, kind_of
 from ..._state.codecs import Held

@@ -16,7 +16,7 @@ from ..._model.layout import Layout
 from ..._model.paths import Flat
 from ..._model.selectors import Catalogue
 from ..._model.survey import Declarations, survey
-from ..._protocol.component import AnyComponent, Component, overrides, setup_of, with_setup
+from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import (
     altered,
     arguments,
@@ -27,6 +27,7 @@ from ..._protocol.fields import (
     tracked_keys,
     tracked_starts,
 )
+from ..._protocol.hooks import overrides
 from ..._protocol.nesting import having, is_component, map_children, nesting_fields
 from ..._protocol.settings import AbstractSetting, Kind, held_modules, kind_of, scheduled
 from ..._protocol.setup import Setup

@@ -13,8 +13,9 @@ from jaxtyping import Array
 from ..._devices.placement import spec_of, split_axes
 from ..._math import Named, Slots, is_complex, own_copy, raise_if_any, some, working_dtype
 from ..._math.jaxprs import outputs_depending_on
-from ..._protocol.component import AnyComponent, Component, overrides, setup_of, with_setup
+from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import altered
+from ..._protocol.hooks import overrides
 from ..._protocol.leaf import Leaf
 from ..._protocol.settings import scheduled
 from ..._protocol.state_types import declared_slots, violations

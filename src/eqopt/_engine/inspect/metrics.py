@@ -3,8 +3,9 @@
 from jaxtyping import Array
 
 from ..._math import Count
-from ..._protocol.component import Component, overrides
+from ..._protocol.component import Component
 from ..._protocol.fields import tracked_keys
+from ..._protocol.hooks import overrides
 from ..._protocol.hyper import domains
 from ..._protocol.nesting import children, group_of
 from ..._protocol.settings import Kind, kind_of, scheduled

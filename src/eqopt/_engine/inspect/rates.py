@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..._protocol.component import Component, overrides, setup_of
+from ..._protocol.component import Component, setup_of
+from ..._protocol.hooks import overrides
 from ..._protocol.nesting import components
 from ..step.context import mixed_dtypes, scheduled_at
 

@@ -27,9 +27,10 @@ from ..._math.bounds import Bounds
 from ..._math.derivatives import Term
 from ..._model.parameter import Parameter
 from ..._model.paths import Flat, Structure
-from ..._protocol.component import AnyComponent, Component, Outcome, overrides, promises, setup_of
+from ..._protocol.component import AnyComponent, Component, Outcome, setup_of
 from ..._protocol.context import Context, Formula
 from ..._protocol.fields import altered
+from ..._protocol.hooks import overrides, promises
 from ..._protocol.leaf import Leaf
 from ..._protocol.nesting import children, having, tags_of
 from ..._protocol.settings import Kind, kind_of, scheduled
@@ -146,7 +147,7 @@ class StepContext(Context):
 
         if when is True:
             outcome = inner._advance(ctx.for_update(inner, grads, params))
-        elif is_traced(when) and promises(inner, "skips_itself"):
+        elif is_traced(when) and _skips_itself(inner):
             own = ctx.for_update(inner, grads, params)
             outcome = inner._advance(dataclasses.replace(own, when=when))
         else:
@@ -375,6 +376,11 @@ def scheduled_at(component: AnyComponent, step: Count) -> AnyComponent:
     """A copy with its schedules evaluated, as precisely as its widest parameter needs."""
     dtypes = {parameter.dtype for parameter in setup_of(component).trainable.values()}
     return scheduled(component, step, widest_real_dtype(dtypes))
+
+
+def _skips_itself(component: Component) -> bool:
+    """Only a wrapper can: the engine advances the count of a rule or transform that it runs."""
+    return kind_of(component) is Kind.WRAPPER and promises(component, "skips_itself")
 
 
 def _is_part_of(arrays: Named, others: Named | None) -> bool:

@@ -18,9 +18,10 @@ from ..._devices.placement import mesh_of
 from ..._math import Slots
 from ..._math.jaxprs import outputs_depending_on
 from ..._model.axes import Axes
-from ..._protocol.component import Component, promises
+from ..._protocol.component import Component
 from ..._protocol.context import Formula
 from ..._protocol.fields import altered
+from ..._protocol.hooks import promises
 from ..._protocol.leaf import Leaf
 from .batches import Batch
 from .formula import NAME, Arguments, BrokenFormulaError, Call, Returned, call_formula

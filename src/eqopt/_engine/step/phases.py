@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from ..._math import Flag, Named, Scalar, conjugate, widened
 from ..._model.paths import Structure
-from ..._protocol.component import AnyComponent, Component, overrides, setup_of
+from ..._protocol.component import AnyComponent, Component, setup_of
+from ..._protocol.hooks import overrides
 from ..._protocol.nesting import children, having, map_children
 from ..._protocol.settings import Kind, kind_of
 from .. import checks, weights

@@ -12,9 +12,10 @@ from jaxtyping import Array
 from ..._math import Count, Named, noise, working_dtype
 from ..._math.platforms import per_platform
 from ..._math.types import State
-from ..._protocol.component import Component, promises, setup_of
+from ..._protocol.component import Component, setup_of
 from ..._protocol.context import Formula
 from ..._protocol.fields import altered
+from ..._protocol.hooks import promises
 from ..._protocol.leaf import Leaf
 from ..leaves import bare_copy, leaf_of, seed_of
 from . import dealing

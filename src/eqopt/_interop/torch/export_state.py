@@ -13,7 +13,8 @@ from ..._checkpoint.entries import entries
 from ..._engine.inspect.rates import rate_factors_of
 from ..._engine.leaves import selectors_picking
 from ..._math import raise_if_any
-from ..._protocol.component import Component, overrides, setup_of
+from ..._protocol.component import Component, setup_of
+from ..._protocol.hooks import overrides
 from ..._protocol.nesting import tags_of
 from ..._protocol.settings import Kind, kind_of, scheduled
 from ..transplant import built_in, in_running_order
