@@ -42,3 +42,51 @@ def run(step):
 
 def test_dropout_and_batch_statistics_move_on_as_under_nnx_grad():
     assert_close(run(nnx.jit(by_descend)), run(nnx.jit(by_flax)), 1e-5)
+
+
+class Noisy(nnx.Module):
+    def __init__(self, rngs):
+        self.rngs, self.scale = rngs, nnx.Param(jnp.ones(()))
+
+    def __call__(self):
+        return self.scale * jax.random.uniform(self.rngs())
+
+
+def draws(count):
+    rngs = nnx.Rngs(0)
+    return jnp.stack([jax.random.uniform(rngs()) for _ in range(count)])
+
+
+@pytest.mark.parametrize("method", ["descend", "step"])
+def test_layers_that_share_a_key_draw_different_numbers(method):
+    def both(model):
+        numbers = jnp.stack([model["a"](), model["b"]()])
+        return numbers.sum(), numbers
+
+    rngs = nnx.Rngs(0)
+    model, drawn = {"a": Noisy(rngs), "b": Noisy(rngs)}, []
+    opt = eqopt.SGD(0.0).init(model)
+    for _ in range(2):
+        if method == "descend":
+            model, opt, (_, numbers) = opt.descend(both, model, has_aux=True)
+        else:
+            _, numbers = both(model)
+            model, opt = opt.step(jax.tree.map(lambda x: x, model), model)
+        drawn.append(numbers)
+    assert_close(jnp.concatenate(drawn), draws(4), 1e-6)
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+@pytest.mark.parametrize("size", [None, 1], ids=["whole", "microbatched"])
+def test_keys_that_are_passed_as_an_argument_move_on(size, has_state):
+    def noisy(model, x, rngs):
+        numbers = jnp.stack([jax.random.uniform(rngs()) for _ in x])
+        return jnp.mean(model.scale * x * numbers), numbers
+
+    loss_fn = noisy if size is None else eqopt.microbatched(noisy, size, has_aux=True)
+    model, rngs, drawn = Noisy(nnx.Rngs(1) if has_state else None), nnx.Rngs(0), []
+    opt = eqopt.SGD(0.0).init(model)
+    for _ in range(2):
+        model, opt, (_, numbers) = opt.descend(loss_fn, model, jnp.ones(2), rngs, has_aux=True)
+        drawn.append(numbers)
+    assert_close(jnp.concatenate(drawn), draws(4), 1e-6)

@@ -11,10 +11,11 @@ from .._engine.checks import read_model
 from .._engine.inspect import summary
 from .._engine.step import driver, replicas
 from .._engine.step.descend import descend
+from .._engine.step.inputs import Inputs
 from .._engine.step.objective import LossCall, precision_for
 from .._engine.step.phases import StepOptions
-from .._engine.step.replicas import Inputs
 from .._engine.step.returns import checked_state
+from .._engine.variables import write_model
 from .._math import Tree, is_real, is_traced, show, widened
 from .._model.paths import Flat
 from .._protocol.component import Component, setup_of
@@ -63,7 +64,7 @@ class AbstractOptimizer(AbstractStateful):
         inputs = replicas.averaged(opt, Inputs(layout.read_gradients(gradient), value, weight))
         options = StepOptions(model.structure, is_scaled=True, is_eager=not is_traced(named))
         new, opt = driver.compiled_update(opt, inputs, named, options)
-        return layout.write(model, new), opt
+        return write_model(layout, model, new), opt
 
     if TYPE_CHECKING:
         # A ParamSpec allows no keyword of ours beside those of the loss.
@@ -141,14 +142,14 @@ class AbstractOptimizer(AbstractStateful):
             return params
         layout = setup_of(self).layout
         averages = driver.evaluation_weights(self, layout.pick(named), model.structure)
-        return layout.write(model, averages)
+        return write_model(layout, model, averages)
 
     def master_params(self, params: Tree) -> Tree:
         """The model in at least float32, with the low bits that compensated rounding stores."""
         model, named = read_model(self, params)
         setup = setup_of(self)
         frozen = {name: widened(named[name]) for name in setup.layout.untrained}
-        return setup.layout.write(model, frozen | weights.working_params(setup, named))
+        return write_model(setup.layout, model, frozen | weights.working_params(setup, named))
 
     def observe(self, value: ArrayLike) -> Self:
         """Pass a validation metric to `ReduceOnPlateau`. Lower values count as better."""

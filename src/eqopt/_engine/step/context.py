@@ -38,6 +38,7 @@ from ..._protocol.tags import Need
 from ..._state.plan import decode, encode
 from .. import weights
 from ..leaves import leaf_of
+from ..variables import write_model
 from .objective import Objective, averaged_over
 from .returns import Run, checked_arrays
 from .walk import walk
@@ -255,7 +256,7 @@ class StepContext(Context):
             objective = self._objective_for("loss")
             return averaged_over(self.replicas, objective.on_named(function))(params)
         layout = setup_of(self.component).layout
-        model = layout.write(self.example.model, weights.nearest_params(layout, params))
+        model = write_model(layout, self.example.model, weights.nearest_params(layout, params))
         return function(model, *self.example.args)
 
     def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:

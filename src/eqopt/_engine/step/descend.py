@@ -1,21 +1,31 @@
 """Take the gradient of a loss, and apply it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from ..._math import is_compiling, is_traced
-from ..._math.row_gradients import with_row_gradients
+from ..._math import Named, is_traced
+from ..._math.row_gradients import Rows, with_row_gradients
 from ..._model.paths import Flat
-from ..._protocol.component import AnyComponent, setup_of
+from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
 from ..checks import read_model
-from . import driver, replicas, sparse, variables
+from ..variables import StateVariables, Variable, is_flax_model, write_model
+from . import driver, replicas, sparse
+from .inputs import Inputs
 from .objective import LossCall, Objective, with_aux
 from .phases import StepOptions, loss_scale
-from .replicas import Inputs
+
+
+class _Gradient(NamedTuple):
+    """The loss and its gradient at the start of a step."""
+
+    value: Any
+    aux: Any
+    grads: Named
+    rows: dict[str, Rows]  # the sparse gradients of embedding tables
 
 
 def descend(
@@ -23,33 +33,27 @@ def descend(
 ) -> tuple[PyTree, AnyComponent, tuple[Any, Any]]:
     """The new model, the new optimizer, and `(loss, aux)` from before the step.
 
-    `known` is what `eqx.filter_value_and_grad` would give, if the caller has that already.
+    `known` is what `eqx.filter_value_and_grad` would return, if the caller has that already.
     """
     layout = setup_of(optimizer).layout
     model, named = read_model(optimizer, params)
     start = {name: jnp.asarray(named[name]) for name in layout.trainable}
     named |= start
-    mutable = variables.mutable_paths(model, layout)
-    own_call = variables.recording(call, mutable) if mutable else call
+
+    stateful_loss, own_call = None, call
+    if is_flax_model(model.structure):
+        stateful_loss = _StatefulLoss(call, params)
+        own_call = call._replace(loss_fn=stateful_loss, has_aux=True)
     objective = Objective.of(own_call, model, layout, start, loss_scale(optimizer))
     objective = replicas.with_mean_loss(optimizer, objective)
 
-    rows = {}
-    if known is not None:
-        value, aux = with_aux(known[0], call.has_aux)
-        given = Inputs(layout.read_gradients(Flat(known[1])), value)
-        grads, value, _ = replicas.averaged(optimizer, given)
-    elif having(optimizer, "no_gradient"):
-        value, aux = objective.loss(start)
-        grads = {name: jnp.zeros_like(x) for name, x in start.items()}
-    elif (tables := sparse.possible_tables(optimizer, start)) and is_compiling():
-        # Outside jit the loss may branch on values, so it cannot be traced there.
-        (value, aux), grads, rows = with_row_gradients(objective.raw_value_and_grad, start, tables)
+    if known is None:
+        value, aux, grads, rows = _take_gradient(optimizer, objective)
     else:
-        (value, aux), grads = objective.raw_value_and_grad(start)
-    if mutable and known is None:
-        aux, changes = aux
-        model = Flat(model.rebuild(changes))
+        value, aux, grads, rows = _given_gradient(optimizer, known, call.has_aux)
+    if stateful_loss is not None and known is None:
+        aux, updated = aux
+        model = Flat(stateful_loss.keep(updated))
 
     optimizer = sharding.following(optimizer, named)
     options = StepOptions(model.structure, is_scaled=known is None, is_eager=not is_traced(start))
@@ -59,4 +63,53 @@ def descend(
     else:
         inputs = Inputs(grads, value if having(optimizer, "value") else None)
         new, optimizer = driver.compiled_update(optimizer, inputs, named, options, rows)
-    return layout.write(model, new), optimizer, (value, aux)
+    return write_model(layout, model, new), optimizer, (value, aux)
+
+
+def _take_gradient(optimizer: Component, objective: Objective) -> _Gradient:
+    start, rows = objective.start, {}
+    if having(optimizer, "no_gradient"):
+        value, aux = objective.loss(start)
+        grads = {name: jnp.zeros_like(x) for name, x in start.items()}
+    elif tables := sparse.tables_to_update_by_row(optimizer, start):
+        (value, aux), grads, rows = with_row_gradients(objective.raw_value_and_grad, start, tables)
+    else:
+        (value, aux), grads = objective.raw_value_and_grad(start)
+    return _Gradient(value, aux, grads, rows)
+
+
+def _given_gradient(optimizer: Component, known: tuple[Any, Any], has_aux: bool) -> _Gradient:
+    returned, gradient = known
+    value, aux = with_aux(returned, has_aux)
+    grads = setup_of(optimizer).layout.read_gradients(Flat(gradient))
+    mean = replicas.averaged(optimizer, Inputs(grads, value))
+    return _Gradient(mean.value, aux, mean.grads, rows={})
+
+
+class _StatefulLoss:
+    """The loss of a Flax NNX model. It returns `(loss, (aux, the variables that it updated))`."""
+
+    def __init__(self, call: LossCall, model: PyTree):
+        self._call = call
+        self._model = model
+        self._variables = StateVariables((model, call.args, call.kwargs))
+
+    def __call__(self, model: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def loss(model: PyTree, args: tuple, kwargs: dict) -> tuple[Any, Any]:
+            return with_aux(self._call.loss_fn(model, *args, **kwargs), self._call.has_aux)
+
+        arguments = model, args, kwargs
+        current = self._variables.read(arguments)
+        (value, aux), updated = self._variables.call_on_copies(loss, arguments, current)
+        return value, (aux, updated)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._call.loss_fn, name)  # such as the residuals of a LeastSquares
+
+    def keep(self, updated: dict[int, Variable]) -> PyTree:
+        """Return the updated model, and update the loss's other arguments in place."""
+        args, kwargs = self._call.args, self._call.kwargs
+        self._variables.update_in_place((args, kwargs), updated)
+        latest = [updated.get(number, x) for number, x in enumerate(self._variables.originals)]
+        model, _, _ = self._variables.write((self._model, args, kwargs), latest)
+        return model

@@ -18,8 +18,8 @@ from .. import checks, sharding, weights
 from . import sparse
 from .context import StepContext
 from .copies import with_current_copies
+from .inputs import Inputs
 from .phases import StepOptions, run_phases, run_transform
-from .replicas import Inputs
 
 # Inlined while tracing, so that the kernel sees what the caller donates. Newer JAX has modes.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)

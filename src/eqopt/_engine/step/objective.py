@@ -21,6 +21,7 @@ from ..._model.layout import Layout
 from ..._model.paths import Flat
 from ..._protocol.component import Component
 from ..._protocol.nesting import having
+from ..variables import write_model
 from ..weights import nearest_params, working_grads
 
 _MOST_IN_FORWARD_MODE = 10_000  # numbers to train, each of which costs a pass
@@ -83,23 +84,25 @@ class Objective:
     def of(
         cls, call: LossCall, model: Flat, layout: Layout, start: Named, scale: Scalar | None
     ) -> Self:
-        def on_named(function: Callable[..., Any]) -> Callable[[Named], Any]:
+        """The objective of a call of `descend`. The arguments are as for the attributes."""
+
+        def of_parameters(function: Callable[[PyTree], Any]) -> Callable[[Named], Any]:
             def call_on_model(params: Named) -> Any:
-                return function(layout.write(model, params), *call.args, **call.kwargs)
+                return function(write_model(layout, model, params))
 
             return as_the_caller_sees_it(call_on_model, start)
+
+        def bind(function: Callable[..., Any]) -> Callable[[Named], Any]:
+            return of_parameters(lambda model: function(model, *call.args, **call.kwargs))
 
         def loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             return with_aux(call.loss_fn(*args, **kwargs), call.has_aux)
 
         residuals = getattr(call.loss_fn, "residuals", None)
-        residual_fn = on_named(residuals) if callable(residuals) else None
+        residual_fn = bind(residuals) if callable(residuals) else None
 
         def of_point(function: Callable[..., Any], params: Named, point: Any) -> Any:
-            def call_on_model(params: Named) -> Any:
-                return function(layout.write(model, params), point)
-
-            return as_the_caller_sees_it(call_on_model, start)(params)
+            return of_parameters(lambda model: function(model, point))(params)
 
         terms = []
         list_terms = getattr(call.loss_fn, "terms", None)
@@ -107,9 +110,7 @@ class Objective:
             for function, points in list_terms(*call.args, **call.kwargs):
                 terms.append(Term(functools.partial(of_point, function), points))
         advice = getattr(call.loss_fn, "solver_advice", None)
-        return cls(
-            on_named(loss), residual_fn, layout, start, scale, tuple(terms), on_named, advice
-        )
+        return cls(bind(loss), residual_fn, layout, start, scale, tuple(terms), bind, advice)
 
     def value(self, params: Named) -> Scalar:
         value, _ = self.loss(self._as_stored(params))

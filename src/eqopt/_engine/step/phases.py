@@ -19,8 +19,8 @@ from ..._protocol.settings import Kind, kind_of
 from .. import checks, weights
 from .context import StepContext, mixed_dtypes, scheduled_at
 from .copies import with_current_copies
+from .inputs import Inputs
 from .objective import Objective
-from .replicas import Inputs
 from .returns import checked_arrays, checked_state
 
 

@@ -1,21 +1,14 @@
 """Average the loss and its gradient over the axes that the hook `replica_axes` names."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._devices import collectives
 from ..._math import Named, is_inexact
 from ..._protocol.component import Component, setup_of
 from ..._protocol.nesting import having
+from .inputs import Inputs
 from .objective import Objective
-
-
-class Inputs(NamedTuple):
-    """What a step is given, besides the weights."""
-
-    grads: Named
-    value: Any = None  # the loss
-    weight: Any = None  # of this micro-batch
 
 
 def averaged(optimizer: Component, inputs: Inputs) -> Inputs:

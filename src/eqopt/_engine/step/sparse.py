@@ -10,38 +10,44 @@ from collections.abc import Callable, Mapping
 import jax
 from jaxtyping import Array
 
-from ..._math import Named, is_half
+from ..._math import Named, is_compiling, is_half
 from ..._math.row_gradients import Rows
 from ..._model.axes import Role
-from ..._model.parameter import Source
+from ..._model.parameter import Parameter, Source
 from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import altered
 from ..._protocol.nesting import components, map_components
 from ..leaves import leaf_of
 from ..sharding import Update
-from .replicas import Inputs
+from .inputs import Inputs
 
-SMALLEST_TABLE = 4096  # entries. Below this, finding the rows costs more than it saves
+_SMALLEST_TABLE = 4096  # entries. Below this, finding the rows costs more than it saves
 
 
-def possible_tables(optimizer: Component, params: Named) -> list[str]:
+def tables_to_update_by_row(optimizer: Component, params: Named) -> list[str]:
     """The parameters that this optimizer could update row by row."""
     setup = setup_of(optimizer)
     if not _declares(optimizer) or setup.placement is not None:
         return []
-    names = []
-    for name, parameter in setup.trainable.items():
-        is_other_layer = parameter.source is Source.LAYER and parameter.role is not Role.EMBEDDING
-        if is_other_layer or math.prod(parameter.shape) < SMALLEST_TABLE:
-            continue
-        # The noise of an entry depends on its position.
-        if is_half(parameter.dtype) and setup.storage.rounding == "stochastic":
-            continue
-        if not jax.typeof(params[name]).sharding.mesh.empty:
-            continue
-        if all(_can_take_rows(component, name) for _, component in components(optimizer)):
-            names.append(name)
-    return names
+    names = [name for name in setup.trainable if _looks_like_a_table(setup.trainable[name])]
+    # Finding the rows traces the loss. Outside jit that could fail, since it may branch on values.
+    if not names or not is_compiling():
+        return []
+    return [name for name in names if _stack_can_take_rows(optimizer, name, params[name])]
+
+
+def _looks_like_a_table(parameter: Parameter) -> bool:
+    is_other_layer = parameter.source is Source.LAYER and parameter.role is not Role.EMBEDDING
+    return not is_other_layer and math.prod(parameter.shape) >= _SMALLEST_TABLE
+
+
+def _stack_can_take_rows(optimizer: Component, name: str, table: Array) -> bool:
+    # The random number that rounds an entry depends on the entry's position.
+    if is_half(table.dtype) and setup_of(optimizer).storage.rounding == "stochastic":
+        return False
+    if not jax.typeof(table).sharding.mesh.empty:
+        return False
+    return all(_can_take_rows(component, name) for _, component in components(optimizer))
 
 
 def _declares(component: Component) -> bool:

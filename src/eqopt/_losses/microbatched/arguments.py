@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._devices.slices import stacked_slices
+from ..._engine.variables import is_state_variable
 from ..._math import is_array, show
 
 
@@ -99,7 +100,7 @@ class Arguments:
 
 
 def _is_whole(x: object) -> bool:
-    return is_state(x) or _is_list_of_numbers(x)
+    return is_state(x) or is_state_variable(x) or _is_list_of_numbers(x)
 
 
 def _is_list_of_numbers(x: object) -> bool:

@@ -10,14 +10,14 @@ from jax import lax
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from ..._engine.variables import StateVariables
 from ..._math import divide, is_real, is_whole, show, widened
 from ..least_squares import LeastSquares
 from .accumulation import accumulate
 from .arguments import Arguments, Pieces
 from .noise import check_noise
 from .results import joined_aux
-from .tracing import trace
-from .variables import Variables
+from .tracing import Loss, trace
 
 
 def microbatched(
@@ -63,35 +63,31 @@ def microbatched(
     _check_settings(loss_fn, size, weight)
 
     @functools.wraps(loss_fn, updated=())
-    def loss(model: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        on_model = functools.partial(loss_fn, model)
-        arguments = Arguments(on_model, args, kwargs, in_axes)
+    def microbatched_loss(model: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(functools.partial(loss_fn, model), args, kwargs, in_axes)
+        variables = StateVariables((model, args, kwargs))
+        loss = Loss(loss_fn, has_aux, model, arguments, variables)
         runs = arguments.cut(int(size))
         shares = _shares(arguments, runs, weight)
-        traces = [trace(loss_fn, model, arguments, run, has_aux) for run in runs]
+        traces = [trace(loss, run) for run in runs]
 
         def whole_batch() -> Jaxpr:
             (run,) = arguments.cut(arguments.length)
-            return trace(loss_fn, model, arguments, run, has_aux).jaxpr
+            return trace(loss, run).jaxpr
 
         check_noise(traces[0].jaxpr, whole_batch)
         outputs = accumulate(traces, runs, shares, is_weighted=weight is not None)
 
-        variables, last_states = Variables(model), outputs.extras.states[len(arguments.states) :]
-        for i in traces[0].updated:
-            variables.mutable[i][...] = last_states[i][...]
+        last_variables = outputs.extras.states[len(arguments.states) :]
+        updated = {number: last_variables[number] for number in traces[0].updated}
+        variables.update_in_place((model, args, kwargs), updated)
 
         value = outputs.value.astype(traces[0].loss_dtype)
         if not has_aux:
             return value
+        return value, joined_aux(traces, shares, outputs, loss.outline)
 
-        def on_copy(*args: Any, **kwargs: Any) -> Any:
-            return loss_fn(variables.copy_of_model(), *args, **kwargs)
-
-        whole = functools.partial(arguments.outline, on_copy)
-        return value, joined_aux(traces, shares, outputs, whole)
-
-    return loss
+    return microbatched_loss
 
 
 def _shares(

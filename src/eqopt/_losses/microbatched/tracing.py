@@ -16,10 +16,10 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array, PyTree
 
 from ..._engine.step.objective import with_aux
+from ..._engine.variables import StateVariables
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
 from .arguments import Arguments, Pieces, is_state
-from .variables import Variables
 
 
 class Returned(NamedTuple):
@@ -70,51 +70,75 @@ class Trace(NamedTuple):
         return self.outline.loss.dtype
 
 
-def trace(
-    loss_fn: Callable[..., Any], model: PyTree, arguments: Arguments, run: Pieces, has_aux: bool
-) -> Trace:
-    record = functools.partial(_record, loss_fn, arguments, [x[0] for x in run.arrays], has_aux)
-    found = record(model)
+class Loss(NamedTuple):
+    """One call of the user's loss."""
 
-    # Within shard_map, each device can gather a gradient of its own only if the model's type
-    # says that it varies across devices, as the loss does. That must not change any output's type.
-    loss, *_ = types = [x.aval for x in found.jaxpr.outvars]
-    varying = jax.tree.map(lambda x: varying_like(x, loss) if is_traced(x) else x, model)
-    if any(map(operator.is_not, jax.tree.leaves(varying), jax.tree.leaves(model))):
-        again = record(varying)
+    function: Callable[..., Any]
+    has_aux: bool
+    model: PyTree
+    arguments: Arguments
+    variables: StateVariables  # those of `(model, args, kwargs)`
+
+    def on_copies(
+        self, variables: list, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, dict[int, Any]]:
+        """Call it on copies of Flax's variables. Returns its result, and the updated copies."""
+
+        def call(model: PyTree, args: tuple, kwargs: dict) -> Any:
+            return self.function(model, *args, **kwargs)
+
+        return self.variables.call_on_copies(call, (self.model, args, kwargs), variables)
+
+    def outline(self) -> Any:
+        """What it would return for the whole batch, with shapes in place of arrays."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            returned, _ = self.on_copies(self.variables.originals, *args, **kwargs)
+            return returned
+
+        return self.arguments.outline(call)
+
+
+def trace(loss: Loss, run: Pieces) -> Trace:
+    """Trace the loss on the first micro-batch of a run."""
+    example = [x[0] for x in run.arrays]
+    found = _record(loss, example)
+
+    # Within shard_map, each device can accumulate its own gradient only if the model's type says
+    # that it varies across devices, as the loss does. That must not change any output's type.
+    types = [x.aval for x in found.jaxpr.outvars]
+    loss_type = types[0]
+    varying = jax.tree.map(lambda x: varying_like(x, loss_type) if is_traced(x) else x, loss.model)
+    if any(map(operator.is_not, jax.tree.leaves(varying), jax.tree.leaves(loss.model))):
+        again = _record(loss._replace(model=varying), example)
         if [x.aval for x in again.jaxpr.outvars] == types:
             return again
     return found
 
 
-def _record(
-    loss_fn: Callable[..., Any],
-    arguments: Arguments,
-    example: list[Array],
-    has_aux: bool,
-    model: PyTree,
-) -> Trace:
+def _record(loss: Loss, example: list[Array]) -> Trace:
+    arguments = loss.arguments
+    first_states = [*arguments.states, *loss.variables.originals]
+    # Tracing finds these two, but only arrays can be returned from it.
     layouts: list[Aux] = []
-    variables, updated = Variables(model), []
-    first_states = [*arguments.states, *variables.mutable]
+    updated_numbers: list[int] = []
 
-    def on_piece(piece: list[Array], states: list) -> Returned:
-        given, copies = states[: len(arguments.states)], states[len(arguments.states) :]
-        before = [jax.tree.leaves(variable) for variable in copies]
-        on_model = functools.partial(loss_fn, variables.model_with(copies))
-        returned = arguments.call(on_model, piece, given)
-        for i, leaves in enumerate(before):
-            if any(map(operator.is_not, leaves, jax.tree.leaves(copies[i]))):
-                updated.append(i)
-        loss, aux = with_aux(returned, has_aux)
-        _check_loss(loss)
-        layout, arrays, new_states = _taken_apart(aux, arguments.states)
+    def on_microbatch(arrays: list[Array], states: list) -> Returned:
+        given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
+        call = functools.partial(loss.on_copies, variables)
+        returned, updated = arguments.call(call, arrays, given)
+        value, aux = with_aux(returned, loss.has_aux)
+        _check_loss(value)
+        layout, aux_arrays, replaced = _taken_apart(aux, arguments.states)
         layouts.append(layout)
-        new_states = [new_states.get(i, old) for i, old in enumerate(states)]
-        return Returned(jnp.asarray(loss), arrays, new_states)
+        updated_numbers.extend(updated)
+        new_states = [replaced.get(number, old) for number, old in enumerate(given)]
+        new_states += [updated.get(number, old) for number, old in enumerate(variables)]
+        return Returned(jnp.asarray(value), aux_arrays, new_states)
 
-    closed, outline = jax.make_jaxpr(on_piece, return_shape=True)(example, first_states)
-    return Trace(closed.jaxpr, list(closed.consts), first_states, outline, layouts[0], updated)
+    closed, outline = jax.make_jaxpr(on_microbatch, return_shape=True)(example, first_states)
+    constants = list(closed.consts)
+    return Trace(closed.jaxpr, constants, first_states, outline, layouts[0], updated_numbers)
 
 
 def _taken_apart(aux: PyTree, given: list[eqx.nn.State]) -> tuple[Aux, list, dict[int, Any]]:

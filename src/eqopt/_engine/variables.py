@@ -1,0 +1,109 @@
+"""Keep the state of Flax NNX modules: batch statistics, and the counters of random keys.
+
+NNX holds such state in `Variable` objects, which a loss updates in place. Flattening a PyTree
+copies these objects, once for each place that holds one. Without the code here, the loss's updates
+would be lost, and two layers that share a key would draw the same random numbers.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jaxtyping import PyTree
+
+from .._math import Named, Tree
+from .._model.foreign import is_flax_state, is_variable
+from .._model.layout import Layout
+from .._model.paths import Flat, Structure, Use
+
+Variable: TypeAlias = Any
+"""A `flax.nnx.Variable`. eqopt does not import Flax."""
+
+
+class StateVariables:
+    """The Flax variables in a tree that are not `Param`s, numbered in order.
+
+    The methods also take other trees that hold variables in the same places, such as the same
+    model with new weights.
+
+    Attributes:
+        originals: Each variable once, even if the tree holds it in several places.
+    """
+
+    def __init__(self, tree: PyTree):
+        in_each_place = _state_variables_in(tree)
+        by_identity = {id(variable): variable for variable in in_each_place}
+        numbers = {identity: number for number, identity in enumerate(by_identity)}
+        self.originals: list[Variable] = list(by_identity.values())
+        self._number_in_each_place = [numbers[id(variable)] for variable in in_each_place]
+
+    def are_shared(self) -> bool:
+        """Whether the tree holds some variable in more than one place."""
+        return len(self.originals) < len(self._number_in_each_place)
+
+    def read(self, tree: PyTree) -> list[Variable]:
+        """The variable that `tree` holds for each number."""
+        found = zip(self._number_in_each_place, _state_variables_in(tree), strict=True)
+        return list(dict(found).values())
+
+    def write(self, tree: Tree, variables: Sequence[Variable]) -> Tree:
+        """A copy of `tree` that holds these variables, each in all of its places."""
+        if not variables:
+            return tree
+        nodes, structure = jax.tree.flatten(tree, is_leaf=is_variable)
+        places = [position for position, node in enumerate(nodes) if is_state_variable(node)]
+        for position, number in zip(places, self._number_in_each_place, strict=True):
+            nodes[position] = variables[number]
+        return structure.unflatten(nodes)
+
+    def call_on_copies(
+        self, function: Callable[..., Any], arguments: tuple, variables: Sequence[Variable]
+    ) -> tuple[Any, dict[int, Variable]]:
+        """Call `function(*arguments)`, with copies of `variables` written into the arguments.
+
+        Returns its result, and the copies that it updated, by number.
+        """
+        copies = jax.tree.map(lambda x: x, list(variables))
+        result = function(*self.write(arguments, copies))
+        updated = {}
+        for number, copy in enumerate(copies):
+            before, after = jax.tree.leaves(variables[number]), jax.tree.leaves(copy)
+            if any(map(operator.is_not, before, after)):
+                updated[number] = copy
+        return result, updated
+
+    def update_in_place(self, tree: PyTree, updated: Mapping[int, Variable]) -> None:
+        """Give new values to those of the original variables that `tree` holds."""
+        held = set(map(id, _state_variables_in(tree)))
+        for number, new in updated.items():
+            if id(self.originals[number]) in held:
+                self.originals[number][...] = new[...]
+
+
+def is_state_variable(node: object) -> bool:
+    return is_variable(node) and is_flax_state(type(node), ancestors=())
+
+
+@functools.lru_cache(maxsize=256)
+def is_flax_model(model: Structure) -> bool:
+    return any(site.box is not None for site in model.sites)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_state_variables(model: Structure) -> bool:
+    return any(site.box is not None and site.use is Use.STATE for site in model.sites)
+
+
+def write_model(layout: Layout, model: Flat, params: Named) -> PyTree:
+    """The model with these parameters replaced. State variables that were shared stay shared."""
+    new = layout.write(model, params)
+    if not _has_state_variables(model.structure):
+        return new
+    variables = StateVariables(model.tree)
+    return variables.write(new, variables.read(new)) if variables.are_shared() else new
+
+
+def _state_variables_in(tree: PyTree) -> list[Variable]:
+    return list(filter(is_state_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
