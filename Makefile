@@ -33,7 +33,7 @@ lint: $(VENVS)/lint/ready
 	$(<D)/bin/pyright --pythonpath $(<D)/bin/python src tests/typing_sample.py
 
 docs: $(VENVS)/docs/ready
-	$(<D)/bin/mkdocs build --strict
+	PATH="$(abspath $(<D))/bin:$$PATH" mkdocs build --strict
 
 notebooks: $(VENVS)/docs/ready
 	PATH="$(abspath $(<D))/bin:$$PATH" jupyter execute --timeout 120 $(NOTEBOOK_FLAGS) notebooks/*.ipynb

@@ -13,7 +13,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.sections, toc.integrate]
 
 markdown_extensions:
   - admonition
@@ -34,6 +34,8 @@ plugins:
             show_source: false
             show_root_toc_entry: false
             show_labels: false
+            show_overloads: false
+            line_length: 80
             separate_signature: true
             heading_level: 3
             members_order: source
@@ -58,7 +60,8 @@ nav:
   - Fit:
       - Fitting a curve: fitting.md
       - Minimising a loss: minimizing.md
-  - Write your own: writing.md
+  - Extend:
+      - Writing an optimizer: writing.md
   - Move to eqopt:
       - Beside other libraries: comparison.md
       - Porting code and runs: migrating.md
@@ -74,8 +77,9 @@ nav:
       - Rules: reference/rules.md
       - Wrappers: reference/wrappers.md
       - Transforms: reference/transforms.md
-      - Functions: reference/functions.md
-      - The protocol: reference/protocol.md
+      - Fits and solvers: reference/solvers.md
+      - Saving and porting: reference/functions.md
+      - Base classes: reference/protocol.md
       - eqopt.presets: reference/presets.md
       - eqopt.schedules: reference/schedules.md
       - eqopt.projections: reference/projections.md

@@ -8,14 +8,50 @@ from mkdocs.structure.files import File
 import eqopt
 from eqopt._protocol.hooks import overridable_names
 
-_TITLES = {
-    "interface": "Optimizer interface",
-    "rules": "Rules",
-    "wrappers": "Wrappers",
-    "transforms": "Transforms",
-    "functions": "Functions",
-    "protocol": "The protocol",
+_INTRODUCTIONS = {
+    "interface": """# Optimizer interface
+
+Every rule and wrapper has the methods of `AbstractOptimizer`. The rest of this page describes what
+those methods take, and `microbatched`, which splits a large batch for them. In the reference, the type
+`Tree` is any PyTree, such as a model, and a `Component` is an optimizer or a transform.""",
+    "rules": r"""# Rules
+
+A rule is an optimizer with one update formula. [Choosing an optimizer](../choosing.md) says which
+to try first. In the formulas, $\theta$ is a parameter, $g$ its gradient, $\eta$ the learning rate
+and $t$ the number of this update. $m$ and $v$ are Adam's moments unless a rule defines them itself.
+$\beta_1$, $\beta_2$, $\epsilon$ and $\lambda$ are the arguments `b1`, `b2`, `eps` and
+`weight_decay`. The examples assume a `model` and its gradient, `grads`.""",
+    "wrappers": """# Wrappers
+
+A wrapper is an optimizer that is built around another, which it holds in `inner`.
+[Choosing an optimizer](../choosing.md) says in which order to nest them.""",
+    "transforms": """# Transforms
+
+A transform changes the gradient before an optimizer sees it, as in
+`Chain(ClipByGlobalNorm(1.0), AdamW(1e-3))`.""",
+    "solvers": """# Fits and solvers
+
+These minimise a loss that is computed on all the data at once. [Fitting a curve](../fitting.md) and
+[Minimising a loss](../minimizing.md) show how to use them.""",
+    "functions": """# Saving and porting
+
+These functions write and read [checkpoints](../checkpoints.md), and
+[move a run](../migrating.md) between eqopt, optax and PyTorch.""",
+    "protocol": """# Base classes
+
+You need these only to write an optimizer of your own. [Writing an optimizer](../writing.md)
+introduces them with examples. The type `Named` is a dict from parameters' names to arrays.
+`Scalar`, `Count` and `Flag` are arrays that hold one float, one integer and one boolean.""",
 }
+_PAGE_OF_PACKAGE = {
+    "rules": "rules",
+    "wrappers": "wrappers",
+    "transforms": "transforms",
+    "solvers": "solvers",
+    "checkpoint": "functions",
+    "interop": "functions",
+}
+_FIRST = ("AbstractOptimizer", "fit", "Fit", "minimize", "Result", "save", "load", "AbstractRule")
 _SHARED_METHODS = ["init", "step", "descend", "replace", "count", "metrics", "eval_params"]
 _SHARED_METHODS += ["observe", "state_dict", "load_state_dict", "shard_like", "summary"]
 _SHARED_METHODS += ["partition", "master_params"]
@@ -28,8 +64,9 @@ _HOOKS = ["apply", "evolve", *overridable_names()]
 
 
 def on_files(files, config):
-    pages = {page: [f"# {title}"] for page, title in _TITLES.items()}
-    for name in sorted(eqopt.__all__, key=str.lower):
+    pages = {page: [text] for page, text in _INTRODUCTIONS.items()}
+    others = sorted(set(eqopt.__all__) - set(_FIRST), key=lambda name: (name.lower(), name))
+    for name in [*_FIRST, *others]:
         value = getattr(eqopt, name)
         if inspect.ismodule(value):
             pages[name] = [f"# eqopt.{name}", inspect.getdoc(value)]
@@ -43,14 +80,10 @@ def on_files(files, config):
 def _page_of(name, value):
     if name in _PROTOCOL.split():
         return "protocol"
+    if name == "LeastSquares":
+        return "solvers"
     package = getattr(value, "__module__", "").removeprefix("eqopt._").split(".")[0]
-    if package in _TITLES and inspect.isclass(value):
-        return package
-    if name in ("Backtracking", "Constrained"):
-        return "wrappers"
-    if name == "FromOptax" or (package == "solvers" and hasattr(value, "init_leaf")):
-        return "rules"
-    return "functions" if inspect.isfunction(value) else "interface"
+    return _PAGE_OF_PACKAGE.get(package, "interface")
 
 
 def _entry(module, name):
