@@ -12,8 +12,8 @@ _INTRODUCTIONS = {
     "interface": """# Optimizer interface
 
 Every rule and wrapper has the methods of `AbstractOptimizer`. The rest of this page describes what
-those methods take, and `microbatched`, which splits a large batch for them. In the reference, the type
-`Tree` is any PyTree, such as a model, and a `Component` is an optimizer or a transform.""",
+those methods take, and `microbatched`, which splits a large batch for them. In the reference, the
+type `Tree` is any PyTree, such as a model, and a `Component` is an optimizer or a transform.""",
     "rules": r"""# Rules
 
 A rule is an optimizer with one update formula. [Choosing an optimizer](../choosing.md) says which
