@@ -1,11 +1,11 @@
 """The solvers beside their peers, in float64, with the same settings for every problem.
 
-    python -m benchmarks.solvers fits       # 10,000 small curve fits under vmap
     python -m benchmarks.solvers accuracy   # a Poisson network: the error after a run
     python -m benchmarks.solvers race       # the same: the time to an error of 1e-3 and 1e-5
     python -m benchmarks.solvers bounds     # bounded problems, against SciPy's minima
 
-Times leave out compilation. For NIST's regressions, see `benchmarks.nist`.
+Times leave out compilation. For NIST's regressions and curve fits, see `benchmarks.nist` and
+`benchmarks.fits`.
 """
 
 import argparse
@@ -23,62 +23,12 @@ from jax import Array
 
 import eqopt
 
-from . import timing
-
 SOLVERS = {
     "LevenbergMarquardt()": eqopt.LevenbergMarquardt(),
     'BFGS(scaling="broyden")': eqopt.BFGS(scaling="broyden"),
     "BFGS()": eqopt.BFGS(),
     "LBFGS()": eqopt.LBFGS(),
 }
-TIMES = np.linspace(0, 4, 50)
-
-
-def decay(p: Array, y: Array, xp=jnp) -> Array:
-    return p[0] * xp.exp(-p[1] * TIMES) + p[2] - y
-
-
-def decay_jacobian(p: np.ndarray, *_: object) -> np.ndarray:
-    curve = np.exp(-p[1] * TIMES)
-    return np.stack([curve, -p[0] * TIMES * curve, np.ones_like(curve)], axis=1)
-
-
-def fits(quick: bool) -> None:
-    """Fit a noisy exponential decay: 3 parameters, 50 points, one start for all."""
-    rng, start, count = np.random.default_rng(0), np.array([1.0, 1, 0]), 500 if quick else 10_000
-    truths = rng.uniform([1, 0.5, -1], [3, 2, 1], (count, 3))
-    data = np.array([decay(p, rng.normal(0, 0.05, TIMES.size), np) for p in truths])
-
-    def ours(y: Array) -> Array:
-        loss = eqopt.LeastSquares(decay)
-        return eqopt.minimize(eqopt.LevenbergMarquardt(), loss, start, args=(y,)).params
-
-    def theirs(y: Array) -> Array:
-        solver = optx.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
-        return optx.least_squares(decay, solver, jnp.asarray(start), y, throw=False).value
-
-    def with_scipy(data: np.ndarray, **options: float) -> np.ndarray:
-        fit = scipy.optimize.least_squares
-        return np.array(
-            [fit(decay, start, decay_jacobian, args=(y, np), **options).x for y in data]
-        )
-
-    def timer(fit: Callable, part: int = count) -> timing.Timer:
-        measure = timing.looping(lambda _: (fit(data[:part]),), None, calls=1)
-        return lambda: measure() * count / part
-
-    batched = {"eqopt": jax.jit(jax.vmap(ours)), "Optimistix": jax.jit(jax.vmap(theirs))}
-    exact = with_scipy(data[:200], ftol=1e-15, xtol=1e-15, gtol=1e-15)
-    for name, fit in batched.items():
-        print(
-            f"{name}: within {np.max(abs(fit(data)[:200] - exact)):.0e} of SciPy's first 200 fits"
-        )
-    timers = {name: timer(fit) for name, fit in batched.items()}
-    timers["a loop over SciPy, scaled from 200"] = timer(with_scipy, 200)
-    times = timing.interleave(timers, 3 if quick else 9)
-    print(timing.HEADER)
-    for peer in list(times)[1:]:
-        print(timing.Comparison(f"{count:,} fits", peer, times["eqopt"], times[peer]).row())
 
 
 def grid(ticks: np.ndarray) -> np.ndarray:
@@ -231,7 +181,7 @@ def bounds(quick: bool) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (fits, accuracy, race, bounds)}
+    works = {work.__name__: work for work in (accuracy, race, bounds)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
