@@ -104,6 +104,8 @@ def test_strings_and_lists_come_back_at_their_saved_length(path):
 def test_a_list_of_numbers_and_one_of_scalar_arrays_stand_for_each_other(path):
     eqopt.save(path, {"losses": [jnp.float32(1), np.float64(2)]})
     assert eqopt.load(path, {"losses": []}) == {"losses": [1, 2]}
+    eqopt.save(path, {"keys": [jax.random.key(3)]})
+    assert eqopt.load(path, {"keys": []})["keys"] == [jax.random.key(3)]
     eqopt.save(path, [1.0, 2.0])
     assert [x.dtype for x in eqopt.load(path, [jnp.zeros(())] * 2)] == [jnp.float32] * 2
 

@@ -136,6 +136,39 @@ def test_what_a_role_picked_is_not_compared():
     )
 
 
+def as_x_times_w(params):
+    return jnp.tanh(jnp.ones((5, 2)) @ params["kernel"])
+
+
+def as_w_times_x(params):
+    return jnp.tanh(params["kernel"] @ jnp.ones((2, 5)))
+
+
+@pytest.mark.parametrize(
+    ("outputs_last", "declared", "is_transposed"),
+    [
+        (False, {}, True),  # the name alone now says that it is a Flax kernel
+        (False, {"trace": as_x_times_w}, True),
+        (False, {"trace": as_x_times_w, "roles": {"kernel": Role.MATRIX}}, True),
+        (False, {"trace": as_w_times_x}, False),
+        (False, {"trace": as_x_times_w, "axes": {"kernel": "out in"}}, False),
+        (False, {"axes": {"kernel": "in out"}}, False),  # the old run may have declared that too
+        (True, {}, False),
+        (True, {"trace": as_x_times_w}, False),
+        (True, {"trace": as_w_times_x}, True),
+    ],
+)
+def test_a_square_preconditioner_is_not_transposed(outputs_last, declared, is_transposed):
+    path = FOLDER / f"shampoo-square{'-outputs-last' * outputs_last}.safetensors"
+    template = eqopt.Shampoo(0.1, outputs_last=outputs_last or None)
+    like = {"opt": template.init(arrays(kernel=(2, 2)), **declared)}
+    if is_transposed:
+        with pytest.raises(TypeError, match=r"(?s)kernel: the saved run assumed .*axes="):
+            eqopt.load(path, like)
+    else:
+        assert_holds_the_state_in(path, eqopt.load(path, like)["opt"], ("count", "kernel"))
+
+
 def test_factors_in_another_order_are_refused():
     with pytest.raises(TypeError, match="another order"):
         eqopt.load(FOLDER / "function-selectors.safetensors", with_extras(*by_functions(-1)))

@@ -14,18 +14,18 @@ from .entries import setting_entries
 
 
 class Description(TypedDict):
-    """Each dict goes by the prefix of a component, or by the key of one of its fields."""
+    """The keys of each dict are the prefixes of components, or the keys of their fields."""
 
     classes: dict[str, str]
     options: dict[str, str]  # static fields, and the classes of schedules and projections
     parameters: dict[str, str]  # a checksum of the names that each component trains
     hyperparameters: list[str]  # which keys are settings, and not state
-    axes: NotRequired[dict[str, str]]  # by prefix and parameter, those that slots depend on
+    axes: NotRequired[dict[str, str]]  # for each parameter whose slots depend on its axes
     constructed: NotRequired[dict[str, Any]]  # the fingerprint, by setting
 
 
 def describe(outermost: Component, also: Set[str] = frozenset()) -> Description:
-    """`also` is added to every set of parameters."""
+    """Describe an optimizer. The names in `also` are added to every set of parameters."""
     classes, options, parameters, axes = {}, {}, {}, {}
     for prefix, component in components(outermost):
         classes[prefix] = type(component).__name__
@@ -54,7 +54,7 @@ def options_made_by_roles(outermost: Component) -> list[str]:
 
 
 def is_description(found: Any) -> bool:
-    """Whether JSON from a file has the form of a `Description`. It may raise if it is far off."""
+    """Whether JSON from a file has the form of a `Description`. Other JSON may also raise."""
     texts = list(found["hyperparameters"])
     for section in ("classes", "options", "parameters"):
         texts += found[section].values()
@@ -66,7 +66,7 @@ def is_description(found: Any) -> bool:
 
 
 def _options(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Its static fields, and the classes and static fields of the modules that it holds."""
+    """A module's static fields, and the classes and static fields of the modules that it holds."""
     for field in arguments(module):
         key, value = prefix + field.name, getattr(module, field.name)
         if is_labelled(field):
@@ -92,14 +92,14 @@ def _options_of_held(module: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 class _ClassName(str):
-    """Is written without quotes."""
+    """A string that is written without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def _text(value: Any, also: Set[str]) -> str:
-    """The same in every process and release, so a function is only "a function"."""
+    """A text that is the same in every process and release. All functions have the same one."""
     if isinstance(value, Selection):
         return _checksum(value.names | also)
     if isinstance(value, tuple):

@@ -14,7 +14,7 @@ Hashes = dict[str, Any]
 
 
 def hashes_of(optimizer: Component) -> Hashes:
-    """Its fingerprint as a file holds it, less the settings whose first values are not known."""
+    """The fingerprint as a file holds it, without the settings whose first values are unknown."""
     fingerprint = setup_of(optimizer).fingerprint
     if fingerprint is None or isinstance(fingerprint, jax.ShapeDtypeStruct):
         return {}
@@ -24,7 +24,7 @@ def hashes_of(optimizer: Component) -> Hashes:
 
 
 def edits(like: Component, loaded: Component, saved: Hashes) -> list[str]:
-    """A line for each setting that `like` was constructed with, and the saved run was not."""
+    """A line for each setting that was constructed differently in `like` and in the saved run."""
     hashes = hashes_of(like)
     edited = [key for key in hashes if saved.get(key, hashes[key]) != hashes[key]]
     if not edited:

@@ -1,4 +1,4 @@
-"""Hold what safetensors has no dtype for in tensors that it has one for."""
+"""Encode the values that safetensors has no dtype for, such as strings and PRNG keys."""
 
 import dataclasses
 import json

@@ -39,15 +39,19 @@ def setting_entries(outermost: Component) -> dict[str, Any]:
     """Only the hyperparameters, and the other arrays that a constructor took."""
     found = {}
     for prefix, component in components(outermost):
-        fields = settings_of(component) | {TEMPLATE: setup_of(component).template_values}
-        found |= {prefix + key: x for key, x in flat(component, fields).items()}
+        found |= {prefix + key: x for key, x in flat(component, _setting_fields(component)).items()}
     return found
 
 
 def fixed_fields(component: Component) -> dict[str, Any]:
     """The arrays of one component that belong to no parameter, by field."""
     tracked = {name: getattr(component, name) for name in tracked_keys(component)}
-    return settings_of(component) | {TEMPLATE: setup_of(component).template_values} | tracked
+    return _setting_fields(component) | tracked
+
+
+def template_entries(component: Component) -> dict[str, Any]:
+    """The hyperparameters that one component of a `to_optax` state remembers, by key."""
+    return flat(component, {TEMPLATE: setup_of(component).template_values})
 
 
 def flat(component: Component, fields: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +63,10 @@ def key_of(component: Component, path: Any) -> str:
     """The key of the leaf at a path that starts with the name of a field."""
     field: str = path[0].key
     return tracked_keys(component).get(field, field.lstrip("_")) + dotted(path).removeprefix(field)
+
+
+def _setting_fields(component: Component) -> dict[str, Any]:
+    return settings_of(component) | {TEMPLATE: setup_of(component).template_values}
 
 
 def _own_entries(component: Component, decoded: bool) -> dict[str, Held]:

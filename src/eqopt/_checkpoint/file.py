@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    # One slash is enough, since `Path` has already merged the two. One letter is a drive.
+    # `Path` turns a URL's two slashes into one. A single letter and a colon is a Windows drive.
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fsdecode(path)):
         raise ValueError(f"{path} is a URL. Use a local file and copy it, or use Orbax.")
     local = Path(os.path.expanduser(os.fsdecode(path)))
@@ -58,20 +58,21 @@ def write(path: Path, arrays: dict[str, Any], optimizers: dict[str, Any]) -> Non
             raise OSError(f"Could not write {path}, which is unchanged: {error}") from error
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        usual.touch()  # safetensors makes files that only their owner can read
+        # safetensors makes files that only their owner can read. `usual` has the default mode.
+        usual.touch()
         _copy_access(path if path.is_file() else usual, draft)
         draft.replace(path)
 
 
-def _copy_access(model: Path, draft: Path) -> None:
-    """Give `draft` the group, owner and mode of `model`, as far as this process may."""
+def _copy_access(source: Path, draft: Path) -> None:
+    """Give `draft` the group, owner and mode of `source`, as far as this process may."""
     if hasattr(os, "chown"):
-        status = model.stat()
+        status = source.stat()
         # One at a time, since any member may set the group, but only root the owner.
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.chown(draft, owner, group)
-    shutil.copymode(model, draft)
+    shutil.copymode(source, draft)
 
 
 def read(path: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Any], Header]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Container
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax.tree_util import keystr
@@ -22,6 +22,7 @@ from .trees import Place, is_optimizer, places_of
 _Section = Literal["classes", "options", "parameters", "axes"]
 
 _BUILD_ALIKE = "Build `like` as the saved run built its model and optimizer, init included."
+_DECLARE_AXES = "Give init the axes that the saved run had, with axes=."
 _CHOOSE = (
     'Pass hyperparameters="saved" to go on with those of the file, or hyperparameters="current" '
     "to use those of `like`."
@@ -74,28 +75,56 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
     raise_if_any(f"{path} does not fit `like`", problems, _BUILD_ALIKE)
 
     for name, optimizer in optimizers.items():
-        arrays, source = own_arrays[name], f"The optimizer in {path}"
-        if hyperparameters == "current":
-            arrays = _with_settings_of(optimizer, arrays, described[name]["hyperparameters"])
-            loaded[name] = restored(optimizer, arrays, source)
-            continue
+        in_file = _SavedOptimizer(path, header.version, described[name], own_arrays[name])
+        loaded[name] = in_file.restored_into(optimizer, hyperparameters)
+    # This comes last, since a mismatch of the slots gives a better message: it names parameters.
+    comparison.require_same("parameters", _BUILD_ALIKE)
+    comparison.require_same("axes", _DECLARE_AXES)
+    return treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
+
+
+class _SavedOptimizer(NamedTuple):
+    """What a file holds of one optimizer."""
+
+    path: object
+    version: int
+    description: Description
+    arrays: dict[str, Any]
+
+    def restored_into(self, like: Component, hyperparameters: str | None) -> Component:
+        source = f"The optimizer in {self.path}"
         raise_if_any(
-            f"{path} has these factors in another order than `like`",
-            migrations.reordered_factors(optimizer, arrays, header.version),
+            f"{self.path} is from an earlier release, and its state may be for other axes",
+            migrations.transposed_slots(like, self.description, self.version),
+            _DECLARE_AXES,
+        )
+        if hyperparameters == "current":
+            return restored(like, self._with_settings_of(like), source)
+
+        raise_if_any(
+            f"{self.path} has these factors in another order than `like`",
+            migrations.reordered_factors(like, self.arrays, self.version),
             'List the pairs as the saved run did, or pass hyperparameters="current".',
         )
-        hashes = described[name].get("constructed", {})
-        loaded[name] = edits.with_hashes(restored(optimizer, arrays, source), hashes)
+        hashes = self.description.get("constructed", {})
+        loaded = edits.with_hashes(restored(like, self.arrays, source), hashes)
         if hyperparameters is None:
             raise_if_any(
-                f"`like` was constructed with other hyperparameters than the run in {path}",
-                edits.edits(optimizer, loaded[name], hashes),
+                f"`like` was constructed with other hyperparameters than the run in {self.path}",
+                edits.edits(like, loaded, hashes),
                 _CHOOSE,
             )
-    # This comes last, since the slots have by now named the parameters that differ.
-    comparison.require_same("parameters", _BUILD_ALIKE)
-    comparison.require_same("axes", "Give init the axes that the saved run had, with axes=.")
-    return treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
+        return loaded
+
+    def _with_settings_of(self, like: Component) -> dict[str, Any]:
+        """The saved state, together with the hyperparameters of `like`."""
+        settings = setting_entries(like)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in settings.values()):
+            raise TypeError(
+                'hyperparameters="current" needs their values, so `like` cannot be abstract.'
+            )
+        saved_settings = self.description["hyperparameters"]
+        return {key: x for key, x in self.arrays.items() if key not in saved_settings} | settings
 
 
 class _Comparison:
@@ -125,8 +154,8 @@ class _Comparison:
             return found
 
         theirs, ours = texts(self._saved), texts(self._current)
-        # An option that the file lacks is newer than it, or is that of a replaced schedule.
-        # Likewise old files do not say by which axes their state was made.
+        # Only what the file has is compared. An option that it lacks is newer than the file, or
+        # belongs to a schedule that the run replaced. Old files have no axes at all.
         keys = theirs if section in ("options", "axes") else theirs | ours
         lines = [
             f"{key}: the file has {theirs.get(key, 'none')}, `like` has {ours.get(key, 'none')}"
@@ -147,7 +176,7 @@ def _skipping(places: dict[str, Place]) -> Callable[[str], bool]:
 
     def is_skipped(key: str) -> bool:
         key = key[: longest + 1]
-        # The innermost place of `like` that holds the key decides.
+        # Cut the key at each separator. The longest prefix that is a place of `like` decides.
         holders = [key[: cut.start()] for cut in re.finditer(r"^|[./\[]|$", key)]
         return next(skips[name] for name in reversed(holders) if name in skips)
 
@@ -155,7 +184,11 @@ def _skipping(places: dict[str, Place]) -> Callable[[str], bool]:
 
 
 def _named_as_in_file(places: dict[str, Place], keys: Container[str]) -> dict[str, Place]:
-    """The file spells out a name that collided, perhaps with one that is now skipped."""
+    """`places` under the names that the file has for them.
+
+    Where two leaves had the same dotted name, the file has their full paths. `like` may skip one
+    of the two, and then gives the other its dotted name.
+    """
     renamed = {}
     for name, place in places.items():
         spelt_out = keystr(place.path)
@@ -167,14 +200,3 @@ def _take(saved: dict[str, Any], prefix: str, but: Container[str]) -> dict[str, 
     """Remove the entries under a prefix from `saved`, and return them without it."""
     keys = [key for key in saved if key.startswith(prefix) and key not in but]
     return {key.removeprefix(prefix): saved.pop(key) for key in keys}
-
-
-def _with_settings_of(
-    optimizer: Component, saved: dict[str, Any], saved_settings: Container[str]
-) -> dict[str, Any]:
-    settings = setting_entries(optimizer)
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in settings.values()):
-        raise TypeError(
-            'hyperparameters="current" needs their values, so `like` cannot be abstract.'
-        )
-    return {key: x for key, x in saved.items() if key not in saved_settings} | settings

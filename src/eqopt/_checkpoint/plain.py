@@ -1,4 +1,4 @@
-"""Load all that is not an optimizer: arrays, Python numbers, strings and lists of those."""
+"""Load everything that is not an optimizer: arrays, Python numbers, strings and lists of those."""
 
 import itertools
 from typing import Any
@@ -18,9 +18,9 @@ def loaded_values(
     """The file's value for each place, and a line for each way in which the two do not fit.
 
     Args:
-        places: Those of `like` that hold no optimizer.
-        saved: All that the file holds besides optimizers.
-        has_strings: False for a format that saved none, so that those of `like` stay.
+        places: The places of `like` that hold no optimizer.
+        saved: Everything that the file holds besides optimizers.
+        has_strings: False for a format that saved no strings. Those of `like` are then kept.
     """
     saved, values, problems = dict(saved), {}, []
     for name, place in places.items():
@@ -57,10 +57,15 @@ def _take_list(saved: dict[str, Any], name: str, like: Place, has_strings: bool)
             items.append(like.value[index])
         elif key in saved and np.shape(saved[key]) == ():
             item = saved.pop(key)
-            items.append(item.item() if is_array(item) else item)
+            items.append(_as_python(item))
         else:
             break
     return items or None
+
+
+def _as_python(scalar: Any) -> Any:
+    """A saved scalar as a Python number. A string or a PRNG key stays as it is."""
+    return scalar.item() if isinstance(scalar, np.ndarray) else scalar
 
 
 def _spread_lists(saved: dict[str, Any]) -> None:
@@ -95,7 +100,7 @@ def _dtypes_fit(like: Any, saved: Any) -> bool:
 def _like(old: Any, saved: Any) -> Any:
     """`saved` as the same kind of object as `old`, and on the same devices."""
     if not is_array(old):
-        return saved.item() if is_array(saved) else saved
+        return _as_python(saved)
     if not is_array(saved):
         saved = np.asarray(saved)
     if isinstance(old, np.ndarray):

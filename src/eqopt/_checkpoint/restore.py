@@ -19,7 +19,7 @@ from .._protocol.nesting import components, map_components
 from .._state.codecs import Codec
 from .._state.plan import recode
 from . import migrations
-from .entries import TEMPLATE, entries, fixed_fields, flat, key_of
+from .entries import TEMPLATE, entries, fixed_fields, key_of, template_entries
 
 
 def restored(like: AnyComponent, saved: Mapping[str, Any], source: str) -> AnyComponent:
@@ -82,11 +82,13 @@ def _concrete(arrays: dict[str, Any], keys: set[str]) -> dict[str, Any]:
 
 
 def _with_template_values_of(like: Component, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Only states of `to_optax` remember a template, yet they trade files with all others."""
+    """`saved`, with exactly the keys under `TEMPLATE` that `like` has.
+
+    Only a state of `to_optax` has such keys, yet it can trade files with any other optimizer.
+    """
     arrays, starts = {}, []
     for prefix, component in components(like):
-        own = flat(component, {TEMPLATE: setup_of(component).template_values})
-        arrays |= {prefix + key: x for key, x in own.items()}
+        arrays |= {prefix + key: x for key, x in template_entries(component).items()}
         starts.append(f"{prefix}{TEMPLATE}.")
     for key, x in saved.items():
         if key in arrays or not key.startswith(tuple(starts)):
@@ -115,15 +117,17 @@ def _reshaped(component: Component, prefix: str, saved: Mapping[str, Any]) -> Co
             component = altered(component, **{name: _blank(component, batch_shape, dtype)})
 
     # An abstract optimizer has no values of its own to fall back on.
-    if isinstance(component.count, jax.ShapeDtypeStruct):
-        template_keys = flat(component, {TEMPLATE: setup_of(component).template_values})
-        if not all(prefix + key in saved for key in template_keys):
-            component = with_setup(component, template_values={})
+    is_abstract = isinstance(component.count, jax.ShapeDtypeStruct)
+    if is_abstract and not all(prefix + key in saved for key in template_entries(component)):
+        component = with_setup(component, template_values={})
     return _with_cohorts(component, prefix, saved)
 
 
 def _with_cohorts(component: Component, prefix: str, saved: Mapping[str, Any]) -> Component:
-    """`component` with the cohorts that the keys `joined/COHORT/NAME` describe."""
+    """`component` with the cohorts that the keys `joined/COHORT/NAME` describe.
+
+    A cohort is a set of parameters that joined the run at the same step.
+    """
     setup, batch_shape = setup_of(component), np.shape(component.count)
     cohorts, shapes = {}, {}
     for key, x in saved.items():
@@ -176,6 +180,6 @@ def _filled(component: Component, prefix: str, arrays: Mapping[str, Any]) -> Com
 
 
 def _own_fingerprint(old: Any) -> Any:
-    """A copy that can be donated. An abstract optimizer does not know what it was made with."""
+    """A copy that can be donated. An abstract optimizer's hyperparameters are unknown."""
     is_abstract = isinstance(old, jax.ShapeDtypeStruct)
     return copied_like(np.full(old.shape, UNKNOWN) if is_abstract else old, old)

@@ -21,8 +21,8 @@ from .trees import is_optimizer, is_plain_list, is_text, places_of
 def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     """Write a tree, usually `(model, opt)`, to one safetensors file.
 
-    Arrays, keys, Python numbers and strings are saved; `load` takes all else from `like`. The
-    write is atomic: if it fails, an earlier file at `path` stays whole.
+    Arrays, keys, Python numbers and strings are saved; `load` takes everything else from `like`.
+    The write is atomic: if it fails, an earlier file at `path` stays intact.
 
     Raises:
         TypeError: The tree holds arrays inside an object that is not a PyTree.
@@ -46,7 +46,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
             raise ValueError(f"Two parts of the tree would both be saved as {min(clashes)}.")
         values |= own
     for name, value in values.items():
-        _check_is_at_hand(name, value)
+        _check_is_readable(name, value)
 
     descriptions = {}
     for name, optimizer in optimizers.items():
@@ -58,7 +58,7 @@ def _is_saved(value: object) -> bool:
     return is_numeric(value) or is_text(value) or is_plain_list(value)
 
 
-def _check_is_at_hand(name: str, value: Any) -> None:
+def _check_is_readable(name: str, value: Any) -> None:
     for x in jax.tree.leaves(value):
         if isinstance(x, Tracer | jax.ShapeDtypeStruct):
             raise TypeError(f"{name} is abstract. Call save outside jit, on real arrays.")
