@@ -448,6 +448,61 @@ for style, choose in CHOICES.items():
     )
 
 
+def scattered(z):
+    values, indices = lax.top_k(z, 2)
+    return jnp.put_along_axis(jnp.zeros_like(z), indices, values, -1, inplace=False)
+
+
+def scattered_over_the_batch(z):
+    values, indices = lax.top_k(z.ravel(), 4)
+    return jnp.zeros(z.size).at[indices].set(values).reshape(z.shape)
+
+
+def by_one_hot(z):
+    values, indices = lax.top_k(z, 2)
+    return jnp.sum(jax.nn.one_hot(indices, F) * values[..., None], -2)
+
+
+for keep in scattered, scattered_over_the_batch, by_one_hot:
+    variant(
+        f"sparse_autoencoder_{keep.__name__}",
+        lambda p, keep=keep: keep(jax.nn.relu(X[0] @ p["encoder"])) @ p["decoder"],
+        encoder=matrix(D, F),
+        decoder=head(F, D),
+    )
+
+
+# Matrices that are applied in chunks.
+
+CHUNKS = {
+    "of_logits": lambda x, w: sum(map(jax.nn.logsumexp, jnp.split(x @ w, 3, -1))),
+    "of_the_head": lambda x, w: sum(jax.nn.logsumexp(x @ part) for part in jnp.split(w, 3, 1)),
+    "rejoined": lambda x, w: jnp.concatenate([x @ part for part in jnp.split(w, 3, 1)], -1),
+}
+for style, apply in CHUNKS.items():
+    variant(
+        f"chunks_{style}",
+        lambda p, apply=apply: apply(jnp.tanh(CHUNKS["rejoined"](X, p["first"])), p["head"]),
+        first=matrix(D, F),
+        head=head(F, L),
+    )
+
+
+@architecture(head=head(D, 2 * K, axes="in 2*out"))
+def head_for_a_mean_and_a_variance(p):
+    mean, log_variance = jnp.split(X @ p["head"], 2, -1)
+    return jnp.sum(mean**2 * jnp.exp(-log_variance) + log_variance)
+
+
+@architecture(gates=matrix(D, 2 * K, axes="in 2*out"), head=head(2 * K, V))
+def two_calls_of_a_gated_layer(p):
+    def layer(x):
+        gate, value = (x @ half for half in jnp.split(p["gates"], 2, 1))
+        return jax.nn.sigmoid(gate) * value
+
+    return jnp.concatenate([layer(X[0]), layer(X[1])], -1) @ p["head"]
+
+
 # Mixtures of experts.
 
 EXPERTS = {
@@ -517,6 +572,15 @@ def one_by_one(p, x, weights, chosen):
 
 
 @mixture
+def one_by_one_with_blended_biases(p, x, weights, chosen):
+    share = gates(weights, chosen)
+    hidden = [jax.nn.gelu(x @ p["up"][i] + p["up_bias"][i]) for i in range(E)]
+    return sum(share[:, i, None] * hidden[i] @ p["down"][i] for i in range(E)) + (
+        share @ p["down_bias"]
+    )
+
+
+@mixture
 def ragged(p, x, weights, chosen):
     order, sizes = jnp.argsort(chosen[:, 0]), jnp.bincount(chosen[:, 0], length=E)
     h = lax.ragged_dot(x[order], p["up"], sizes) + p["up_bias"][chosen[order, 0]]
@@ -541,6 +605,13 @@ def blended(p, x, weights, chosen):
     h += one_hot @ p["up_bias"]
     down = jnp.einsum("te,efd->tfd", share, p["down"])
     return jnp.einsum("tf,tfd->td", h, down) + share @ p["down_bias"]
+
+
+@architecture(**EXPERTS, positions=table(T, D))
+def experts_for_tokens_with_positions(p):
+    x = X[0] @ p["first"] + p["positions"]
+    chosen = lax.top_k(x @ p["router"], 1)[1]
+    return jax.vmap(lambda x, i: expert(p, x, i))(x, chosen[:, 0]) @ p["head"]
 
 
 SOFT = {"gate": matrix(D, E), "up": EXPERTS["up"], "down": EXPERTS["down"], "head": head(D, V)}
@@ -684,6 +755,50 @@ def u_net(p):
     x = jnp.concatenate([lax.conv_transpose(x, p["up"], (2, 2), "SAME"), skip], -1)
     x = lax.conv_transpose(x, p["flipped"], (2, 2), "SAME", transpose_kernel=True)
     return lax.conv(x.transpose(0, 3, 1, 2), p["head"], (1, 1), "SAME")
+
+
+def demodulation(kernels):
+    return lax.rsqrt(jnp.sum(kernels**2, (-4, -3, -2), keepdims=True) + 1e-8)
+
+
+def modulated_by_vmap(kernel, styles):
+    def one(image, style):
+        modulated = kernel * style[:, None]
+        return convolved(image[None], modulated * demodulation(modulated))[0]
+
+    return jax.vmap(one)(IMAGES, styles)
+
+
+def modulated_in_groups(kernel, styles):
+    kernels = kernel * styles[:, None, None, :, None]
+    kernels = jnp.moveaxis(kernels * demodulation(kernels), 0, 3).reshape(3, 3, 3, -1)
+    x = convolved(np.moveaxis(IMAGES, 0, 2).reshape(1, 8, 8, -1), kernels, groups=B)
+    return jnp.moveaxis(x.reshape(8, 8, B, D), 2, 0)
+
+
+def modulated_at_the_input(kernel, styles):
+    divisors = demodulation(kernel * styles[:, None, None, :, None])[:, 0]
+    return convolved(IMAGES * styles[:, None, None], kernel) * divisors
+
+
+for modulate in modulated_by_vmap, modulated_in_groups, modulated_at_the_input:
+    variant(
+        modulate.__name__,
+        lambda p, f=modulate: jnp.tanh(f(p["kernel"], X[:, 0] @ p["style"])) @ p["head"],
+        style=matrix(D, 3),
+        kernel=matrix(3, 3, 3, D, axes="in in in out"),
+        head=head(D, V),
+    )
+
+
+@architecture(kernel=matrix(3, 3, 3, D, axes="in in in out"), head=head(D, V))
+def modulated_by_constants(p):
+    return modulated_by_vmap(p["kernel"], np.ones((B, 3), np.float32)) @ p["head"]
+
+
+@architecture(style=matrix(D, D), head=head(D, V))
+def modulated_dense_layer(p):
+    return jnp.einsum("btd,bdv->btv", X, p["head"] * (X[:, 0] @ p["style"])[..., None])
 
 
 # Weights that are computed.
@@ -864,6 +979,59 @@ for name in (
 ):
     function, arrays = ARCHITECTURES[name]
     variant(f"{name}_ensemble", jax.vmap(function), **stacked(M, arrays))
+
+
+# Ensembles whose members share some parameters.
+
+
+def ensemble_of(name, own):
+    function, arrays = ARCHITECTURES[name]
+    in_axes = {key: 0 if key in own else None for key in arrays}
+    arrays = arrays | stacked(M, {key: arrays[key] for key in own})
+    variant(f"{name}_ensemble_of_{'_'.join(own)}", jax.vmap(function, (in_axes,)), **arrays)
+
+
+ensemble_of("mlp", ["head", "offset"])
+ensemble_of("mlp", ["first"])
+ensemble_of("mlp", ["gain", "bias"])
+ensemble_of("gpt_split", ["qkv"])
+ensemble_of("gpt_split", ["positions"])
+ensemble_of("vision_transformer", ["patches"])
+ensemble_of("vision_transformer", ["token"])
+ensemble_of("lora", ["apart_a", "apart_b"])
+ensemble_of("lstm", ["recurrent", "start", "offset"])
+ensemble_of("computed_vectors", ["w", "q_bias", "v_bias", "masked", "gain"])
+ensemble_of("recommender", ["items", "item_bias"])
+ensemble_of("prompt_for_a_constant_model", ["prompt"])
+
+
+@architecture(**stacked(M, {"k": matrix(3, 3, 1, L, axes="in in in 3*out"), "head": head(L, V)}))
+def ensemble_that_starts_with_a_grouped_convolution(p):
+    return jax.vmap(lambda p: jnp.tanh(convolved(IMAGES, p["k"], groups=3)) @ p["head"])(p)
+
+
+# First axes that vmap could have added, but did not.
+
+
+@architecture(qkv=matrix(H, K, D, axes="out out in"), out=head(D, D))
+def attention_heads_under_vmap(p):
+    def attend_to_itself(w):
+        x = X[0] @ w.T
+        return jax.nn.softmax(x @ x.T) @ x
+
+    return jax.vmap(attend_to_itself, out_axes=1)(p["qkv"]).reshape(T, D) @ p["out"]
+
+
+@architecture(
+    first=matrix(4, 4, D, K, axes="out out out in"), head=head(3, 3, D, 3, axes="in in in out")
+)
+def generator_under_vmap(p):
+    return jax.vmap(lambda z: convolved((p["first"] @ z)[None], p["head"]))(X[:, 0, :K])
+
+
+@architecture(first=matrix(D, F), queries=table(K, F), head=head(F, V))
+def queries_under_vmap(p):
+    return jax.vmap(lambda query: jnp.tanh(X[0, 0] @ p["first"] + query) @ p["head"])(p["queries"])
 
 
 # What a trace cannot explain.

@@ -15,10 +15,11 @@ import jax
 from ..._math import show
 from ..layout import Layout
 from ..paths import Flat
+from .ensembles import stacked_parameters
 from .graph import Graph
 from .interpreter import interpret
 from .outlook import Outlook
-from .verdict import Reading, readings_from, shows_an_ensemble, unlearnt
+from .verdict import Reading, readings_from, unlearnt
 
 __all__ = ["Reading", "read_trace"]
 
@@ -56,9 +57,9 @@ def read_trace(function: object, model: Flat, layout: Layout) -> dict[str, Readi
         )
     evidence = interpret(graph, outlook, nodes)
     readings = readings_from(evidence)
-    if shows_an_ensemble(readings, evidence):
+    if stacked := stacked_parameters(graph, outlook, evidence, readings):
         # Its scalars have passed for vectors, and its vectors for matrices.
-        readings = readings_from(interpret(graph, outlook, nodes, is_ensemble=True))
+        readings = readings_from(interpret(graph, outlook, nodes, stacked))
     for name, node in nodes.items():
         if node in outlook.is_read and node not in outlook.has_gradient:
             readings[name] = unlearnt(node.shape)

@@ -5,11 +5,11 @@ import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from .graph import Node, Step
 from .outlook import Outlook
-from .spans import Dim, labels
+from .spans import Axis, Dim, Fact, labels, note
 from .values import History, How, Value, View, merged
 
 
@@ -35,6 +35,7 @@ class Use:
         precedes_layer: For a lookup: whether any matrix is applied to what comes of its rows.
     """
 
+    step: Step
     view: View
     how: How
     strength: Strength
@@ -46,13 +47,25 @@ class Use:
     precedes_layer: bool = True
 
 
+class Expansion(NamedTuple):
+    """A dense axis that a scatter or a one-hot encoding makes from the indices of a `top_k`.
+
+    Attributes:
+        dim: The dimension of that axis.
+        products: The last matrix products before it. See `History`.
+    """
+
+    dim: Dim
+    products: int
+
+
 class Evidence:
     """All that has been noted of one graph.
 
     Attributes:
         shapes: Those of the parameters.
-        is_ensemble: The first axis of every parameter runs over the members of an ensemble.
         dims: The dimension of each axis of each parameter.
+        values: What is known of each array of the graph.
         uses: By parameter.
         cuts: By parameter and axis: the ranges that were sliced from it, or from its output.
         rejoined: The axes among those whose ranges became one array again, as rotary halves do.
@@ -62,15 +75,18 @@ class Evidence:
         gates: Those, and the last products before a softmax.
         paired: The last products before a product of two activations, as queries and keys are.
         choices: The indices that those return, among the `sources` of a `History`.
+        expansions: Each place where such indices are turned back into a dense axis.
     """
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], is_ensemble: bool):
-        self.shapes, self.is_ensemble = shapes, is_ensemble
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]):
+        self.shapes = shapes
         self.dims = {name: [Dim() for _ in shape] for name, shape in shapes.items()}
+        self.values: dict[Node, Value] = {}
         self.uses: dict[str, list[Use]] = collections.defaultdict(list)
         self.cuts: dict[tuple[str, int], set[tuple[Fraction, Fraction]]] = {}
         self.rejoined: set[tuple[str, int]] = set()
         self.ranked: list[Dim] = []
+        self.expansions: list[Expansion] = []
         self.heads = self.routers = self.gates = self.paired = self.choices = 0
         self._last_bits = {"products": 1, "sources": 1}
 
@@ -124,9 +140,15 @@ class Operation:
         """Note that a parameter meets the data here."""
         if self.outlook.has_gradient.isdisjoint(self.step.outputs):
             strength = min(strength, Strength.DOUBTFUL)
-        use = Use(view, view.fate or how, strength, **details)
+        use = Use(self.step, view, view.fate or how, strength, **details)
         self.evidence.uses[view.name].append(use)
         return use
+
+    def note_expansion(self, axis: Axis) -> None:
+        """Note that this step turns the indices of a `top_k` or an `argmax` into a dense axis."""
+        note([axis], Fact.CHOSEN)
+        for dim in labels([axis]):
+            self.evidence.expansions.append(Expansion(dim, self.history.last_products))
 
     def new_product(self) -> int:
         """Note that this step applies a matrix, so those before it are not the last."""

@@ -33,6 +33,16 @@ class Node:
     made_by: "Step | None" = None
     next_value: "Node | None" = None
 
+    def is_broadcast_along(self, axis: int) -> bool:
+        """Whether it is the same all along this axis, as an operand of an elementwise step."""
+        if not self.shape or self.shape[axis] == 1:
+            return True
+        step = self.made_by
+        if step is None or step.name != "broadcast_in_dim":
+            return False
+        places = step.params["broadcast_dimensions"]
+        return axis not in places or step.inputs[0].is_broadcast_along(places.index(axis))
+
 
 class Step(NamedTuple):
     """One primitive of JAX, or one of those that stand for control flow.
@@ -45,6 +55,7 @@ class Step(NamedTuple):
     params: Mapping[str, Any]
     inputs: Sequence[Node]
     outputs: Sequence[Node]
+    is_under_vmap: bool
 
 
 class Graph:
@@ -54,6 +65,7 @@ class Graph:
         self.steps: list[Step] = []
         self.inputs = [_node(var) for var in _open(jaxpr).invars]
         self._differentiated: list[Node] = []
+        self._is_under_vmap = False
         self.results = self._inline(jaxpr, self.inputs)
         if self._differentiated:
             # `jax.grad` throws its function's value away, and with that the use of the last layer.
@@ -68,9 +80,11 @@ class Graph:
         def node_of(atom: Any) -> Node:
             return _node(atom) if isinstance(atom, Literal) else nodes[atom]
 
+        is_call_under_vmap = self._is_under_vmap
         for equation in jaxpr.eqns:
             operands = [node_of(atom) for atom in equation.invars]
             transformations = str(equation.source_info.name_stack)  # as in "transpose(jvp(f))"
+            self._is_under_vmap = is_call_under_vmap or "vmap(" in transformations
             if "transpose(" in transformations:
                 outputs = self._add("backward", {}, operands, equation.outvars)
             else:
@@ -78,6 +92,7 @@ class Graph:
                 if "jvp(" in transformations:
                     self._differentiated += outputs
             nodes.update(zip(equation.outvars, outputs, strict=True))
+        self._is_under_vmap = is_call_under_vmap
         return [node_of(atom) for atom in jaxpr.outvars]
 
     def _equation(self, equation: JaxprEqn, inputs: list[Node]) -> list[Node]:
@@ -95,7 +110,7 @@ class Graph:
         self, name: str, params: Mapping[str, Any], inputs: list[Node], outvars: Sequence[Any]
     ) -> list[Node]:
         outputs = [_node(var) for var in outvars]
-        step = Step(name, params, inputs, outputs)
+        step = Step(name, params, inputs, outputs, self._is_under_vmap)
         for node in outputs:
             node.made_by = step
         self.steps.append(step)

@@ -1,6 +1,6 @@
 """Go through a graph's steps, and apply the rule of each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from .values import History, Kind, Value, View, merged
 
 
 def interpret(
-    graph: Graph, outlook: Outlook, parameters: Mapping[str, Node], is_ensemble: bool = False
+    graph: Graph, outlook: Outlook, parameters: Mapping[str, Node], stacked: Collection[str] = ()
 ) -> Evidence:
-    evidence = Evidence({name: node.shape for name, node in parameters.items()}, is_ensemble)
-    values = {node: _parameter(name, evidence) for name, node in parameters.items()}
+    """`stacked` names the parameters whose first axis runs over the members of an ensemble."""
+    evidence = Evidence({name: node.shape for name, node in parameters.items()})
+    values = evidence.values
+    for name, node in parameters.items():
+        values[node] = _parameter(name, evidence, is_ensemble=name in stacked)
     histories = dict.fromkeys(values, History())
 
     def with_source(history: History, node: Node) -> History:
@@ -46,11 +49,11 @@ def interpret(
     return evidence
 
 
-def _parameter(name: str, evidence: Evidence) -> Value:
+def _parameter(name: str, evidence: Evidence, is_ensemble: bool) -> Value:
     shape, dims = evidence.shapes[name], evidence.dims[name]
     spans = tuple((Span(dim, size),) for dim, size in zip(dims, shape, strict=True))
     origins = tuple((Span(Origin((axis,)), size),) for axis, size in enumerate(shape))
-    return Value(Kind.WEIGHT, spans, views=(View(name, origins, is_ensemble=evidence.is_ensemble),))
+    return Value(Kind.WEIGHT, spans, views=(View(name, origins, is_ensemble=is_ensemble),))
 
 
 def _is_integer(node: Node) -> bool:

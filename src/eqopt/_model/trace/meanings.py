@@ -61,6 +61,7 @@ class Meanings:
         self._members: set[Dim] = set()  # of an ensemble
         self._picks: dict[int, int] = {}  # by the size of a stack: what chooses its matrices
         self._batch_sizes: set[int] = set()
+        self._stack_sizes: set[int] = set()  # of the stacks whose matrices are taken one by one
 
         self._arrays = {use: _Array(use, evidence) for own in uses.values() for use in own}
         sided = [(use, array) for use, array in self._arrays.items() if use.sides]
@@ -72,6 +73,8 @@ class Meanings:
             self._learn_members(use, array)
         self._features = self._inputs | self._outputs
         self._ranked = _with_wholes(evidence.ranked)
+        self._expanded = {expansion.dim.root for expansion in evidence.expansions}
+        self._encoders = self._find_encoders()
 
     def _learn_features(self, use: Use, array: _Array) -> None:
         if use.how is not How.CONTRACTED:
@@ -84,6 +87,7 @@ class Meanings:
         if len(inputs) == 1 and outputs:
             self._widths.add(array.dims[inputs[0]])
         self._batch_sizes.update(array.shape[axis] for axis in array.on_side("stack"))
+        self._stack_sizes.update(array.shape[axis] for axis in array.gone)
         own = [axis for axis in outputs if not array.has(axis, Fact.BATCHED)]
         if len(own) == 1:
             # Attention's heads may have gates too.
@@ -119,6 +123,15 @@ class Meanings:
         if use.how is How.LOOKED_UP or not (is_heads or is_cut):
             self._members.add(dim)
 
+    def _find_encoders(self) -> int:
+        """The products whose top k outputs go into a matrix, as in a sparse autoencoder."""
+        decoded = _with_wholes(self._contracted) - self._experts
+        encoders = 0
+        for expansion in self._evidence.expansions:
+            if expansion.dim.root in decoded:
+                encoders |= expansion.products
+        return encoders
+
     def is_router(self, use: Use, meaning: Meaning) -> bool:
         """Whether a matrix's outputs are scores to choose by, and not features for a later one."""
         if not use.product & self._evidence.routers:
@@ -128,6 +141,10 @@ class Meanings:
         if any(array.dims[axis] in self._experts for axis in outputs):
             return True
         if any(array.dims[axis] in self._contracted for axis in outputs):
+            return False
+        # The gates of experts may go into a product too, with the experts' biases.
+        could_pick_experts = any(array.shape[axis] in self._stack_sizes for axis in outputs)
+        if use.product & self._encoders and not could_pick_experts:
             return False
 
         def holds_scores(axis: int) -> bool:
@@ -193,13 +210,20 @@ class Meanings:
             return True
         return array.has(axis, Fact.BATCHED) and dim not in self._widths
 
+    def _holds_gates(self, array: _Array, axis: int) -> bool:
+        """Whether the data along this axis are a router's gates, one for each expert."""
+        dim = array.dims[axis]
+        if dim in self._experts:
+            return True
+        return dim in self._expanded and array.shape[axis] in self._stack_sizes
+
     def _matrix(self, use: Use, array: _Array) -> Meaning | None:
         words = self._words(use, array)
         if words is None:
             return None
         inputs = [axis for axis, word in words.items() if word == "in"]
-        if len(inputs) == 1 and array.dims[inputs[0]] in self._experts:
-            return self._vector(Role.BIAS, array)  # gates @ biases
+        if len(inputs) == 1 and self._holds_gates(array, inputs[0]):
+            return self._vector(Role.BIAS, array, also_stack=inputs)  # gates @ biases
 
         missing = [side for side in ("in", "out") if side not in words.values()]
         if missing and use.view.joined_by in (How.ADDED, How.MULTIPLIED):

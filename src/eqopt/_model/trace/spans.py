@@ -19,6 +19,7 @@ class Fact(enum.Enum):
     SOFTMAX = enum.auto()  # a softmax is taken over it
     GATED = enum.auto()  # each of its entries has a block of features, which one number scales
     HEADS = enum.auto()  # it is reshaped, or a batch axis among the data, as attention's heads are
+    CONVOLVED = enum.auto()  # a convolution slides along it
     LOST = enum.auto()  # it went into a primitive that has no rule
 
 

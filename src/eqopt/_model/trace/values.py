@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from .spans import Dim, Spans
+from .spans import Axis, Dim, Spans
 
 
 class Kind(enum.Enum):
@@ -37,11 +37,16 @@ class Pick(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A range along one of a parameter's axes, as shares of its length."""
+    """A range along one of a parameter's axes, as fractions of its length.
+
+    Attributes:
+        product: The product whose output was sliced, or 0 if the parameter itself was.
+    """
 
     axis: int
     start: Fraction
     stop: Fraction
+    product: int
 
 
 class View(NamedTuple):
@@ -55,7 +60,7 @@ class View(NamedTuple):
         cofactors: The parameters that it was multiplied by, to make one weight.
         picks: The indices by which it was chosen from a stack.
         product: In a view of a product's output: the bit of that product. See `History`.
-        pieces: In such a view: the ranges that it was cut down to.
+        pieces: The ranges that it was sliced down to.
         is_ensemble: The parameter's first axis runs over the members of an ensemble.
     """
 
@@ -78,6 +83,10 @@ class View(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.axes)
+
+    def varies_along(self, axis: Axis) -> bool:
+        """Whether one of its `spans` holds several entries of one member's parameter."""
+        return any(size > 1 and x and not self.axes.isdisjoint(x.axes) for x, size in axis)
 
     def with_fate(self, fate: How) -> "View":
         return self if self.fate is How.UNKNOWN else self._replace(fate=fate)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
 from ..axes import Axes, Role
 from .evidence import Evidence, Use
 from .meanings import Meaning, Meanings
+from .spans import Fact
 from .values import How
 
 
@@ -53,16 +54,6 @@ def readings_from(evidence: Evidence) -> dict[str, Reading]:
     return {name: x for name, x in readings.items() if not has_doubtful_cofactor(name)}
 
 
-def shows_an_ensemble(readings: Mapping[str, Reading], evidence: Evidence) -> bool:
-    """Whether all parameters start with one dimension, which is a stack axis of every matrix."""
-    dims = [evidence.dims[name] for name in evidence.uses]
-    if not all(dims) or len({own[0].root for own in dims}) != 1:
-        return False
-    stacked = {name for name, x in readings.items() if 0 in x.axes.stack}
-    matrices = {name for name, x in readings.items() if x.role in (Role.MATRIX, Role.HEAD)}
-    return matrices <= stacked and any(readings[name].axes.inputs for name in stacked)
-
-
 def _without_scored_rows(uses: list[Use], evidence: Evidence) -> list[Use]:
     """A loss may look up a head's rows for its targets. Those of an embedding go into a layer."""
     if not any(use.product & evidence.heads for use in uses):
@@ -98,7 +89,7 @@ def _agreed(name: str, uses: list[Use], explainer: Meanings, evidence: Evidence)
             role = Role.HEAD
         elif not axes.inputs:
             role = Role.OTHER  # a vector that the data is projected on
-        axes = _with_split(axes, name, evidence)
+        axes = _with_split(axes, role, name, evidence)
     return Reading(role, axes, is_tied)
 
 
@@ -114,7 +105,7 @@ def _axes(meaning: Meaning, shape: tuple[int, ...]) -> Axes:
     return Axes(shape, *sides, groups=meaning.groups, is_dense=meaning.is_dense)
 
 
-def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
+def _with_split(axes: Axes, role: Role, name: str, evidence: Evidence) -> Axes:
     """Only the slowest output axis counts: halves of each head are rotary pairs, not matrices."""
     outputs = [axis for axis in axes.outputs if axes.shape[axis] > 1]
     if not outputs or not axes.inputs or axes.groups > 1:
@@ -122,6 +113,8 @@ def _with_split(axes: Axes, name: str, evidence: Evidence) -> Axes:
     first = outputs[0]
     if (name, first) not in evidence.cuts or (name, first) in evidence.rejoined:
         return axes
+    if role is Role.HEAD and Fact.SOFTMAX in evidence.dims[name][first].root.facts:
+        return axes  # a loss may take the logits in chunks, to save memory
     parts = _equal_parts(evidence.cuts[name, first])
     is_single_rows = len(outputs) == 1 and parts == axes.shape[first]
     if parts == 1 or is_single_rows or axes.shape[first] % parts:

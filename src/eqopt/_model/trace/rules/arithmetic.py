@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from ..evidence import Operation, Strength
-from ..spans import Fact, Span, Spans, blank, joined, labels, note, resized
+from ..spans import Span, Spans, blank, joined, labels, resized
 from ..values import How, Kind, Value, View, kind_of_data
-from .patterns import is_spread, note_gates, note_rejoined
+from .patterns import is_modulated, is_spread, note_gates, note_rejoined
 
 
 def add(op: Operation) -> list[Value]:
@@ -66,7 +66,7 @@ def equal(op: Operation) -> list[Value]:
             is_broadcast = op.shape_of(1 - position)[axis : axis + 1] in ((), (1,))
             if is_broadcast and counter.counts_along in labels([spans]):
                 if op.is_routed:
-                    note([spans], Fact.CHOSEN)
+                    op.note_expansion(spans)
                 return [result._replace(one_hot_along=counter.counts_along)]
     return [result]
 
@@ -159,6 +159,8 @@ def _after_meeting(
     # Beside a constant, it may be a penalty such as (W - W0)**2. That leads into no layer.
     is_certain = op.step.outputs[0] in op.outlook.meets_weight
     is_certain = is_certain or any(x.kind is Kind.ACTIVATION for x in operands)
+    if op.step.outputs[0] in op.outlook.is_only_squared and is_modulated(op):
+        is_certain = False  # StyleGAN2 takes the norm of a modulated kernel, to divide by it
     strength = Strength.CERTAIN if is_certain else Strength.DOUBTFUL
 
     features, spread = result.features, []
@@ -196,6 +198,8 @@ def _is_still_a_weight(
     is_matrix = any(view.rank > 1 for weight in weights for view in weight.views)
     if is_matrix and not any(x.spans for x in data):
         return True
+    if op.step.outputs[0] in op.outlook.becomes_kernel and is_modulated(op):
+        return True
     constants = {Kind.UNIFORM} if How.JOINED in hows else {Kind.UNIFORM, Kind.CONSTANT}
     if not all(x.kind in constants for x in data):
         return False
@@ -203,7 +207,8 @@ def _is_still_a_weight(
         return op.makes_a_matrix
     # A vector that has yet to be repeated for each example has not met the data.
     is_repeated_later = op.step.outputs[0] in op.outlook.is_only_broadcast
-    rank = len(op.shape) - op.evidence.is_ensemble
+    is_ensemble = any(view.is_ensemble for weight in weights for view in weight.views)
+    rank = len(op.shape) - is_ensemble
     return rank == 1 and (is_repeated_later or How.JOINED in hows)
 
 

@@ -110,7 +110,7 @@ def scatter(op: Operation) -> list[Value]:
     if op.is_routed:
         for axis in numbers.scatter_dims_to_operand_dims:
             spans[axis] = joined(spans[axis], (Span(Dim(), op.shape[axis]),))
-            note([spans[axis]], Fact.CHOSEN)
+            op.note_expansion(spans[axis])
     return [Value(kind_of_data(op.inputs), tuple(spans))]
 
 

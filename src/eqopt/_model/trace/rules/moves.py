@@ -119,13 +119,12 @@ def _cut(op: Operation, value: Value, axis: int, start: int, stop: int) -> Value
         (origin, _), *faster = view.spans[axis]
         if origin is None or not origin.is_slowest or faster:
             return view
-        piece = Piece(origin.axes[0], Fraction(start, size), Fraction(stop, size))
+        piece = Piece(origin.axes[0], Fraction(start, size), Fraction(stop, size), view.product)
         op.evidence.cuts.setdefault((view.name, piece.axis), set()).add((piece.start, piece.stop))
         return view._replace(pieces=(*view.pieces, piece))
 
-    for view in value.views:
-        noted(view)
-    return value._replace(outputs_of=tuple(map(noted, value.outputs_of)))
+    views, outputs_of = tuple(map(noted, value.views)), tuple(map(noted, value.outputs_of))
+    return value._replace(views=views, outputs_of=outputs_of)
 
 
 _IDENTITIES = """

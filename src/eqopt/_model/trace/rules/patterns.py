@@ -19,14 +19,16 @@ def note_rejoined(op: Operation, along: int | None = None) -> None:
     for position, value in enumerate(op.inputs):
         for view in value.outputs_of:
             for piece in view.pieces:
-                key = view.name, piece.axis, view.product
+                key = view.name, piece.axis, piece.product
                 held[key][position].add(piece)
                 if along is not None:
                     origins = labels([view.spans[along]])
                     in_line.update(key for origin in origins if piece.axis in origin.axes)
 
     for key, by_input in held.items():
-        name, axis, _ = key
+        name, axis, product = key
+        if not product and any(len(pieces) > 1 for pieces in by_input):
+            continue  # these may be separate calls of a layer that mixes its gates, such as a GRU
         pieces = set.union(*by_input) if key in in_line else set.intersection(*by_input)
         if all(by_input) and len(pieces) == len(op.evidence.cuts[name, axis]):
             op.evidence.rejoined.add((name, axis))
@@ -44,6 +46,25 @@ def note_gates(operands: Sequence[Value]) -> None:
         shared = {dim.root for own, other in pairs if any(labels([own])) for dim in labels([other])}
         if experts in shared and features not in shared:
             experts.facts.add(Fact.GATED)
+
+
+def is_modulated(op: Operation) -> bool:
+    """Whether a matrix is scaled by data that is constant along one of the matrix's axes.
+
+    StyleGAN2 scales each input channel of a kernel in this way. A norm's gain is different, because
+    the data that it multiplies varies along all of its axes.
+    """
+    if op.step.name != "mul":
+        return False
+    for weight, position in (op.inputs[0], 1), (op.inputs[1], 0):
+        data, node = op.inputs[position], op.step.inputs[position]
+        if data.kind is not Kind.ACTIVATION or data.is_normalised:
+            continue
+        for view in weight.views:
+            own = [axis for axis, spans in enumerate(view.spans) if view.varies_along(spans)]
+            if view.rank > 1 and any(node.is_broadcast_along(axis) for axis in own):
+                return True
+    return False
 
 
 def is_spread(op: Operation, result: Value) -> bool:

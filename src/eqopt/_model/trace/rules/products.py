@@ -98,18 +98,32 @@ def _with_data(op: Operation, weight: _Side, data: _Side, spans: Spans) -> Value
         is_gates = any(dim.root.facts & {Fact.CHOSEN, Fact.SOFTMAX} for dim in dims)
         is_gates = is_gates and not op.history.last_products & ~op.evidence.gates
         if is_one_hot or (is_gates and len(weight.free) > 1 and op.makes_a_matrix):
-            note(_take(weight.value.spans, weight.batch), Fact.BATCHED)
+            _note_batch_axes(weight)
             move = partial(weight.placed_beside, data)
             return look_up(op, weight.value, weight.contracted, move, spans)
     return _applied(op, weight, data, spans)
 
 
+def _note_batch_axes(weight: _Side) -> None:
+    """A weight that was chosen or scaled for each token has a batch axis, which is no stack."""
+    for axis in weight.batch:
+        if any(any(labels([view.spans[axis]])) for view in weight.value.views):
+            note([weight.value.spans[axis]], Fact.BATCHED)
+
+
+def _output_view(view: View, spans: Spans, product: int) -> View:
+    """The view of a parameter in the output of a product, whose axes are `spans`."""
+    outputs = {axis for origin in labels(spans) for axis in origin.axes} if view.pieces else ()
+    pieces = tuple(piece for piece in view.pieces if piece.axis in outputs)
+    return View(view.name, spans, product=product, pieces=pieces)
+
+
 def _applied(op: Operation, weight: _Side, data: _Side, spans: Spans) -> Value:
-    note(_take(weight.value.spans, weight.batch), Fact.BATCHED)
+    _note_batch_axes(weight)
     bit, outputs = op.new_product(), []
     for view in weight.value.views:
         op.use(view, How.CONTRACTED, sides=sides_of(view, weight.words), product=bit)
-        outputs.append(View(view.name, weight.placed_beside(data, view.spans), product=bit))
+        outputs.append(_output_view(view, weight.placed_beside(data, view.spans), bit))
     features = tuple(labels(_take(weight.value.spans, weight.free)))
     return Value(Kind.ACTIVATION, spans, outputs_of=tuple(outputs), features=features)
 
@@ -156,6 +170,7 @@ def conv_general_dilated(op: Operation) -> list[Value]:
         return unknown(op)
     batch, channels, *positions = _take(data.spans, numbers.lhs_spec)
     outputs, inputs = _take(kernel.spans, numbers.rhs_spec[:2])
+    note(positions, Fact.CONVOLVED)
     if groups == 1:
         joined(channels, inputs)
     elif len(outputs) > 1 and outputs[0].size == channels[0].size and groups % outputs[0].size == 0:
@@ -179,19 +194,26 @@ def conv_general_dilated(op: Operation) -> list[Value]:
     for view in kernel.views:
         _use_as_kernel(op, view, bit)
         own = placed(blank(lengths)[0], view.spans[numbers.rhs_spec[0]], blank(lengths[2:]))
-        products.append(View(view.name, own, product=bit))
+        products.append(_output_view(view, own, bit))
     features = tuple(labels([outputs]))
     return [Value(Kind.ACTIVATION, spans, outputs_of=tuple(products), features=features)]
 
 
 def _use_as_kernel(op: Operation, view: View, bit: int) -> None:
-    """Groups that are a whole axis of the parameter, and not its only output, are a stack."""
+    """Note the use of a kernel. `vmap` and per-example kernels add groups that are not its own."""
     out_axis, groups = op.params["dimension_numbers"].rhs_spec[0], op.params["feature_group_count"]
     sides = sides_of(view, ["out" if axis == out_axis else "in" for axis in range(len(view.spans))])
-    origin, size = view.spans[out_axis][0]
-    if origin is not None and len(view.spans[out_axis]) > 1 and groups % size == 0:
+    (origin, size), *faster = view.spans[out_axis]
+    is_first_axis_inside = any(0 in x.axes and x.is_slowest for x in labels([tuple(faster)]))
+    if origin and groups > 1 and op.step.is_under_vmap and is_first_axis_inside:
+        # With a shared input, `vmap` puts the members of an ensemble inside each group.
+        if not view.is_ensemble:
+            view = view.with_fate(How.UNKNOWN)
+    elif faster and groups % size == 0:
         shape = op.evidence.shapes[view.name]
-        if size == math.prod(shape[axis] for axis in origin.axes):
+        if origin is None:  # the kernel is repeated for each example
+            groups //= size
+        elif size == math.prod(shape[axis] for axis in origin.axes):
             sides |= {axis: {"stack"} for axis in origin.axes}
             groups //= size
     op.use(view, How.CONTRACTED, sides=sides, product=bit, groups=groups)
