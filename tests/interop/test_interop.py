@@ -292,6 +292,36 @@ def test_another_rule_refuses_an_old_state(other):
         to_optax(other).update(ONE, optax.adam(0.1).init(ONE), ONE)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda name: eqopt.AdamW(0.1, no_decay=name),
+        lambda name: eqopt.AdamW(0.1, no_decay={key: key == name for key in "ab"}),
+        lambda name: eqopt.ScaleRates(eqopt.SGD(0.1), {name: 2}),
+        lambda name: eqopt.Groups(first=(name, eqopt.SGD(0.1)), rest=eqopt.SGD(1.0)),
+        lambda name: eqopt.DoG(init_step=("distance", ord(name))),
+    ],
+    ids=["name", "mask", "factors", "groups", "tuple"],
+)
+def test_another_selector_or_option_refuses_an_old_state(build):
+    params = {"a": ONE, "b": ONE}
+    state = to_optax(build("a")).init(params)
+    jax.eval_shape(to_optax(build("a")).update, params, state, params)
+    with pytest.raises(TypeError, match="This state was made for"):
+        to_optax(build("b")).update(params, state, params)
+
+
+def test_nnx_updates_keep_the_selectors_that_init_saw():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    before = layer.kernel[...]
+    for spared in nnx.Param, ("bias", eqopt.Role.MATRIX):
+        tx = to_optax(eqopt.AdamW(1.0, weight_decay=0.5, no_decay=spared))
+        zeros = jax.tree.map(jnp.zeros_like, nnx.state(layer))
+        nnx.Optimizer(layer, tx, wrt=nnx.Param).update(layer, zeros)
+        assert layer.kernel[...] == before
+
+
 def test_a_rate_is_differentiated_once_wherever_it_enters():
     def tx(rate):
         return to_optax(eqopt.SGD(rate))

@@ -1,11 +1,11 @@
 """Let an optax state follow the template of the transformation that updates it.
 
-In optax the hyperparameters belong to the transformation, and here to the state. So each
-component of the state remembers its template's, and takes over those that have since changed.
+The template is the optimizer that was passed to `to_optax`. In optax the hyperparameters belong to
+the transformation, but here they belong to the state. So the state remembers the template's
+hyperparameters, and takes over any that have changed since the last update.
 """
 
-from collections.abc import Callable
-from types import NoneType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,15 +13,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._math import Tree, is_inexact, own_copy, placed_like
+from ..._model.paths import Flat
+from ..._model.selectors import Catalogue
 from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
-from ..._protocol.fields import altered, arguments, is_selector
+from ..._protocol.fields import altered, arguments, is_labelled, is_selector, is_static, label_of
 from ..._protocol.hyper import FunctionSchedule
 from ..._protocol.nesting import components, map_components, settings_of
 from ..._protocol.settings import AbstractSetting
 
 
 def remembering(state: AnyComponent) -> AnyComponent:
-    """For a state fresh from `init`, whose hyperparameters are still the template's."""
+    """A state fresh from `init`, with a record of the template's hyperparameters."""
 
     def remember(_: str, component: Component) -> Component:
         return with_setup(component, template_values=_copy(settings_of(component), component))
@@ -32,16 +34,14 @@ def remembering(state: AnyComponent) -> AnyComponent:
 def following(
     state: AnyComponent, template: Component
 ) -> tuple[AnyComponent, Callable[[AnyComponent], AnyComponent]]:
-    """`state` with the hyperparameters that `template` changed, and what to do after the update.
+    """`state` with the hyperparameters that `template` changed, and a function to apply afterwards.
 
-    A factory makes a schedule that is a plain function anew for each update. Such a one is
-    only lent, since a state that kept it would have a new structure every time.
+    Under `inject_hyperparams`, a schedule that is a plain function may be a new object for each
+    update. A state that kept it would have a new structure every time. So the update uses it, and
+    the returned function then puts the state's own schedule back.
     """
     if _fixed_choices(state) != _fixed_choices(template):
-        raise TypeError(
-            f"This state was made for {state!r}, and cannot be updated by {template!r}, since only "
-            "hyperparameters can change. Make a new state with the transformation's init."
-        )
+        raise _other_template(state, template)
     templates = dict(components(template))
     set_aside: dict[str, dict[str, Any]] = {prefix: {} for prefix in templates}
 
@@ -51,11 +51,12 @@ def following(
             own, new = getattr(component, name), getattr(templates[prefix], name)
             if isinstance(new, AbstractSetting):
                 new = new._canonical()
+            are_functions = isinstance(new, FunctionSchedule) and isinstance(last, FunctionSchedule)
             if _is_alike(own, last) and _is_alike(new, last):
                 fields[name], remembered[name] = _latest(own, new, last)
             elif _is_alike(new, last):
-                continue  # `replace` has put something of another kind there
-            elif not (isinstance(new, FunctionSchedule) and isinstance(last, FunctionSchedule)):
+                continue  # `replace` has put something of another kind there, which stays
+            elif not are_functions:  # the template has changed kind, as from a number to a schedule
                 fields[name] = _copy(new, component)
                 remembered[name] = _copy(new, component)
             elif _is_alike(own, last):
@@ -69,9 +70,52 @@ def following(
     return map_components(state, follow), put_back
 
 
+def check_selectors(state: Component, template: Component, params: Flat) -> None:
+    """Refuse a template whose selectors pick other parameters than those of the state did."""
+    parameters = setup_of(state).parameters
+    pairs = list(zip(_selectors(template), _selectors(state), strict=False))
+    if not pairs:
+        return
+    paths = {site.path for site, _ in params}
+    if any(parameter.path not in paths for parameter in parameters.values()):
+        return  # this is another model, which the step will report
+    catalogue = Catalogue(params, parameters)
+    for (label, selector), (_, picked) in pairs:
+        if _goes_by_name(selector) and set(catalogue.select(selector, label)) != set(picked):
+            raise _other_template(state, template)
+
+
+def _selectors(outermost: Component) -> Iterator[tuple[str, Any]]:
+    """Each selector of a stack with its label. In a state, it is the names that were picked."""
+    for _, component in components(outermost):
+        for field in filter(is_selector, arguments(component)):
+            value = getattr(component, field.name)
+            if is_labelled(field):
+                yield from sorted(value, key=lambda pair: pair[0])
+            elif value is not None:
+                yield label_of(component, field.name), value
+
+
+def _goes_by_name(selector: Any) -> bool:
+    """Whether a selector is sure to pick in an update what it picked in `init`.
+
+    A function could look at the weights, and Flax NNX strips the classes off before an update.
+    """
+    if isinstance(selector, tuple):
+        return all(map(_goes_by_name, selector))
+    return not callable(selector)
+
+
+def _other_template(state: Component, template: Component) -> TypeError:
+    return TypeError(
+        f"This state was made for {state!r}, and cannot be updated by {template!r}, since only "
+        "hyperparameters can change. Make a new state with the transformation's init."
+    )
+
+
 @jax.jit(inline=True)
 def _latest(own: Tree, new: Tree, last: Tree) -> tuple[Tree, Tree]:
-    """The template's values where they have changed, else the state's; and a copy of the former."""
+    """The values to use, and a copy of `new`. They are `new` where it has changed, else `own`."""
 
     def latest(own: Array, new: Array, last: Array) -> Array:
         if is_inexact(own):  # adds zero, through which derivatives reach the template too
@@ -90,12 +134,20 @@ def _fixed_choices(outermost: Component) -> dict[str, Any]:
         choices[prefix] = type(component)
         for field in arguments(component):
             value = getattr(component, field.name)
-            if is_selector(field):  # the state has only the names that the template's picked
+            if is_labelled(field):
+                choices[prefix + field.name] = sorted(label for label, _ in value)
+            elif is_selector(field):  # `check_selectors` compares what it picks
                 choices[prefix + field.name] = value is None
-            # Hyperparameters are arrays or schedules, and so are not among these.
-            elif type(value) in (bool, int, float, str, NoneType):
+            elif value is None or (is_static(field) and _is_plain(value)):
                 choices[prefix + field.name] = value
     return choices
+
+
+def _is_plain(option: object) -> bool:
+    """Whether an option can be compared. A function may be made anew for each update."""
+    if isinstance(option, tuple):
+        return all(map(_is_plain, option))
+    return isinstance(option, bool | int | float | str | None)
 
 
 def _is_alike(a: object, b: object) -> bool:

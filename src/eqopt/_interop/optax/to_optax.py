@@ -22,7 +22,7 @@ from ..._protocol.component import is_initialised, setup_of
 from ..._protocol.nesting import having
 from ..._state.storage import DEFAULT_STORAGE
 from ...utils import extract_fns_kwargs
-from .templates import following, remembering
+from .templates import check_selectors, following, remembering
 
 
 def to_optax(
@@ -91,17 +91,19 @@ def to_optax(
         if not isinstance(state, AbstractOptimizer):
             raise TypeError(
                 f"The state is a {type(state).__name__}, not what this transformation's init "
-                "made. To go on from a state of optax's, see eqopt.import_optax_state."
+                "made. To continue from an optax state, see eqopt.import_optax_state."
             )
         # optax's clients conjugate complex gradients, which `step` would do a second time.
         updates = jax.tree.map(_conjugated, updates)
         state, put_back = following(state, opt)
+        old = Flat(params)
+        check_selectors(state, opt, old)
         new, state = _stepped(state, updates, params, extras)
         layout = setup_of(state).layout
-        before, after = layout.read(Flat(params)), layout.read(Flat(new))
-        changes = jax.tree.map(lambda x: jnp.zeros_like(x) if is_inexact(x) else x, updates)
+        before, after = layout.read(old), layout.read(Flat(new))
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if is_inexact(x) else x, updates)
         moves = {n: after[n] - cast(before[n], x.dtype) for n, x in layout.trainable.items()}
-        return layout.write(Flat(changes), moves), put_back(state)
+        return layout.write(Flat(zeros), moves), put_back(state)
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
 
@@ -113,20 +115,22 @@ def _conjugated(leaf: Any) -> Any:
 def _stepped(
     opt: AbstractOptimizer, grads: PyTree, params: PyTree, extras: dict[str, Any]
 ) -> tuple[PyTree, AbstractOptimizer]:
-    """`extras` may be meant for other links of a chain, so only those needed are passed on."""
+    """Take one step. In a chain, `extras` may be meant for others, so it takes what it needs."""
     if needing_objective(opt) and "value_fn" in extras:
-        (kwargs,), _ = extract_fns_kwargs([loss_fn := extras["value_fn"]], extras)
+        loss_fn = extras["value_fn"]
+        (kwargs,), _ = extract_fns_kwargs([loss_fn], extras)
         if "value" not in extras:
             raise TypeError("update needs value=, the loss at params, beside value_fn=.")
         pair = extras["value"], grads
         bound = functools.partial(loss_fn, **kwargs) if kwargs else loss_fn
-        return opt.descend(bound, params, value_and_grad=pair)[:2]
+        params, opt, _ = opt.descend(bound, params, value_and_grad=pair)
+        return params, opt
     value = extras.get("value") if having(opt, "value") else None
     weight = extras.get("weight") if having(opt, "accumulates") else None
     return opt.step(grads, params, value=value, weight=weight)
 
 
 def _tell_flax(cls: type[AbstractOptimizer]) -> None:
-    """`flax.serialization` goes by a registry of its own, not by PyTrees."""
+    """Register a class with `flax.serialization`, which does not look into PyTrees."""
     if (flax := sys.modules.get("flax.serialization")) and not flax.is_serializable(cls):
         flax.register_serialization_state(cls, cls.state_dict, cls.load_state_dict)
