@@ -1,7 +1,7 @@
 """Arithmetic on whole models and their gradients, unfiltered.
 
 These functions see the same parameters as an optimizer: floating and complex arrays, and
-Python floats in a tree without modules. Other leaves take no part in a sum and pass through
+Python floats in a tree without modules. Other leaves are left out of sums and pass through
 unchanged, except where noted; a tree of integers alone is read as floats.
 Trees that do not match are a `TypeError`; nothing broadcasts.
 """
@@ -66,7 +66,7 @@ def l2_norm(tree: PyTree) -> Scalar:
 
 
 def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
-    """`tree`, shrunk if need be so that its `l2_norm` is at most `max_norm`.
+    """`tree`, scaled down if necessary so that its `l2_norm` is at most `max_norm`.
 
     That holds for any input, as differential privacy needs. If some entries are infinite, they
     alone give the direction, and a NaN counts as zero. To notice such a gradient, take its
@@ -132,7 +132,7 @@ def random_like(
     keys = dict(zip(params.named, jax.random.split(key, len(params.named)), strict=True))
 
     def draw(key: PRNGKeyArray, leaf: Any) -> Array:
-        zeros = jnp.zeros_like(leaf, dtype_of(leaf))  # lends the sample its sharding
+        zeros = jnp.zeros_like(leaf, dtype_of(leaf))  # adding them gives the sample its sharding
         return zeros + sampler(key, zeros.shape, zeros.dtype)
 
     return params.write({name: draw(keys[name], x) for name, x in params.named.items()})
@@ -150,7 +150,7 @@ def zeros_like(tree: Tree) -> Tree:
         ```
     """
     params = _Parameters(tree)
-    paths = {spec.path for spec in params.specs.values()}
+    paths = params.layout.paths_of(params.flat.structure, params.specs)
     return params.flat.rebuild(
         {
             site.path: jnp.zeros_like(leaf, dtype_of(leaf))

@@ -210,3 +210,14 @@ def test_a_tree_of_integers_alone_is_read_as_numbers():
 def test_clip_grads_bounds_the_norm_of_any_input(grads, expected):
     clipped = eqopt.tree.clip_grads([float(x) for x in grads], 1)
     np.testing.assert_allclose(clipped, expected, rtol=1e-6)
+
+
+def test_a_shared_flax_variable_is_zeroed_in_each_place():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.first = self.second = nnx.Param(jnp.ones(2))
+
+    zeros = tree.zeros_like(Tied())
+    assert not np.any(zeros.first[...]) and not np.any(zeros.second[...])
