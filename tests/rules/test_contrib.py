@@ -293,6 +293,17 @@ def test_scions_step_has_the_radius_in_each_norm():
         assert_close(opt.step(grad, params)[0], -2 * unit, 1e-6)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (2, 3, 1, 0), (2, 3, 0, 1)])
+def test_scion_finds_a_convolutions_positions_in_each_layout(order):
+    # One entry has the singular value 1, and one Newton-Schulz step maps that to a + b + c.
+    grad = np.zeros((2, 5, 3, 3), np.float32)
+    grad[0, 0, 0, 0] = 1
+    grad, axes = grad.transpose(order), " ".join("in" if axis else "out" for axis in order)
+    opt = eqopt.Scion(1.0, ns_steps=1).init(grad, axes={"params": axes})
+    expected = (3.4445 - 4.7750 + 2.0315) * (2 / 5) ** 0.5 / 9
+    assert_close(opt.step(grad, 0 * grad)[0], -expected * grad, 1e-6)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.complex64, marks=slow)])
 def test_kron_whitens_correlated_gradients(dtype, lenient):
     rng = np.random.default_rng(0)

@@ -93,8 +93,17 @@ class Scion(AbstractMatrixRule[MuonState]):
             return divide(x, norm(x, (2,))) / math.sqrt(cols)
         if self.norm == "sign":
             return sign(x) / cols
-        # Equinox puts the channels first among the inputs, and Flax, with outputs_last, last.
-        positions = axes.inputs[1:] if axes.outputs < axes.inputs else axes.inputs[:-1]
-        kernel = 1 if axes.is_dense else math.prod(axes.shape[axis] for axis in positions)
         x = newton_schulz(x, "standard", self.ns_steps, 0.0)
-        return math.sqrt(rows / cols / kernel) * x
+        return math.sqrt(rows / cols / _kernel_size(axes)) * x
+
+
+def _kernel_size(axes: Axes) -> int:
+    """The number of positions in a convolution's kernel, or 1 for any other matrix."""
+    if axes.is_dense:
+        return 1
+    # The input channels lie next to the output channels. Both come before the positions in
+    # Equinox and PyTorch, and after them in Flax.
+    before = [axis for axis in axes.inputs if axis < axes.outputs[0]]
+    has_channels_first = len(before) < len(axes.inputs) / 2
+    positions = axes.inputs[1:] if has_channels_first else axes.inputs[:-1]
+    return math.prod(axes.shape[axis] for axis in positions)
