@@ -11,7 +11,14 @@ import eqopt
 from eqopt import AdamW, Storage
 from eqopt._math import run_if
 from eqopt._math.platforms import per_platform
-from tests.platforms import BFLOAT16, TF32, as_on_accelerator, control_flow, lowered_text
+from tests.platforms import (
+    BFLOAT16,
+    TF32,
+    as_on_accelerator,
+    control_flow,
+    lowered_text,
+    with_rounded_products,
+)
 from tests.support import assert_close, assert_same_bits, quick_first, random_problem
 
 PLATFORMS = ["cuda", pytest.param("tpu", marks=pytest.mark.slow)]
@@ -234,6 +241,21 @@ def test_statistics_and_factorisations_keep_full_precision(rule, slots, bits):
     # The products that apply them are left at the accelerator's speed.
     assert np.any(rounded["head"].weight != exact["head"].weight)
     assert_close(rounded, exact, 2.0**-bits)
+
+
+@pytest.mark.parametrize("bits", [TF32, pytest.param(BFLOAT16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rule", [eqopt.Shampoo, eqopt.WhitenedMuon])
+def test_rounded_products_cost_about_what_a_rounded_gradient_does(rule, bits):
+    # These rules magnify anything in the directions that a gradient of low rank lacks, so even
+    # their exact steps are sensitive. Rounding inside the step must not add much to that.
+    rng = np.random.default_rng(0)
+    left, right = np.linalg.qr(rng.normal(size=(2, 32, 4))).Q
+    grads = (left @ rng.normal(size=(12, 4, 4)) @ right.T).astype("f")
+    start = rule(1.0, outputs_last=False), jnp.zeros((32, 32))
+    exact, _ = run(jax.jit(step), *start, grads)
+    of_gradient, _ = run(jax.jit(step), *start, lax.reduce_precision(grads, 8, bits))
+    of_products, _ = run(with_rounded_products(step, bits), *start, grads)
+    assert 0 < np.linalg.norm(of_products - exact) < 2 * np.linalg.norm(of_gradient - exact)
 
 
 def test_soap_takes_no_step_on_the_noise_of_rounded_products():
