@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.optimize import curve_fit
+from scipy.optimize import curve_fit, least_squares
 
 import eqopt
 from benchmarks import nist
@@ -93,6 +93,35 @@ def test_robust_fits(robust):
     y = Y + 2.0 * (np.arange(30) == 7)
     expected = by_scipy(T, y, p0=[3, 1], sigma=SIGMA, absolute_sigma=True, loss=robust)
     assert_agrees(fit(decay, START, T, y, sigma=SIGMA, robust=robust), *expected)
+
+
+@slow
+def test_a_cauchy_fit_does_not_take_good_points_for_outliers():
+    # From this start alone, the Cauchy loss leads to a local minimum with half the height.
+    rng = np.random.default_rng(17)
+    t = np.linspace(0, 4, 40)
+    y = 3 * np.exp(-1.3 * t) + 0.5 + 0.01 * rng.normal(size=40)
+    outliers = rng.choice(40, rng.integers(2, 11), replace=False)
+    y[outliers] += 2 * rng.normal(size=outliers.size)
+    start = np.array([1, 1, 0]) * np.exp(0.3 * rng.normal(size=3))
+
+    def model(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2]
+
+    def by_us(y):
+        return fit(model, start, t, y, sigma=0.01, robust="cauchy").params
+
+    def expected(y):
+        def residuals(p):
+            return (p[0] * np.exp(-p[1] * t) + p[2] - y) / 0.01
+
+        options = {"loss": "cauchy", "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+        return least_squares(residuals, [3, 1.3, 0.5], "cs", **options).x
+
+    along = np.cos(t)
+    found, slopes = jax.jvp(by_us, (y,), (along,))
+    assert_close(found, expected(y), 1e-7)
+    assert_close(slopes, (expected(y + 1e-4 * along) - expected(y - 1e-4 * along)) / 2e-4, 1e-3)
 
 
 class Line(eqx.Module):
@@ -182,6 +211,33 @@ def test_uncertainty_of_a_likelihood():
     assert_close(errors["width"], Y.std() / 60**0.5, 1e-12)
     with pytest.raises(ValueError, match="not a minimum"):
         eqopt.uncertainty(loss, best | {"width": 100.0})
+
+
+def test_uncertainty_takes_rounded_values_and_refuses_distant_ones():
+    # The noise is so small that rounding the values multiplies the sum of squares many times.
+    y = 3.14159 * np.exp(-1.23456 * T) + 1e-5 * (Y - Y.mean())
+    values, covariance = by_scipy(T, y)
+    loss = eqopt.LeastSquares(lambda p, y: decay(p, T) - y)
+    rounded = {"height": 3.14, "rate": 1.23}
+    np.testing.assert_allclose(
+        eqopt.uncertainty(loss, rounded, args=y).covariance, covariance, 1e-4
+    )
+    for rate in (1.25, 30.0, -3.0):
+        with pytest.raises(ValueError, match="not a minimum"):
+            eqopt.uncertainty(loss, {"height": values[0], "rate": rate}, args=y)
+
+    exact = eqopt.uncertainty(loss, {"height": 3, "rate": 1e-9}, args=np.full(30, 3.0))
+    assert exact.stderr["rate"] < 1e-14
+
+
+@slow
+def test_uncertainty_is_nan_away_from_a_minimum_and_has_derivatives_at_one():
+    def stderr(rate, total):  # of a Poisson rate, from 100 counts
+        return eqopt.uncertainty(lambda rate: 100 * rate - total * jnp.log(rate), rate).stderr
+
+    errors = jax.vmap(stderr, (0, None))(np.array([4.0, 4.1, 4.5, 1.0]), 400.0)
+    np.testing.assert_allclose(errors, [0.2, 0.2, np.nan, np.nan], 1e-3)
+    assert_close(jax.grad(lambda total: stderr(total / 100, total))(400.0), 1 / 4000, 1e-12)
 
 
 @pytest.mark.parametrize(

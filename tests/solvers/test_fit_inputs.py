@@ -9,6 +9,7 @@ import pytest
 
 import eqopt
 from eqopt import Status, fit
+from eqopt._solvers.driver.fitting.data import read_inputs
 
 slow = pytest.mark.slow
 
@@ -126,6 +127,21 @@ def test_a_start_on_a_saddle_has_not_converged():
         assert result.status == Status.STALLED and np.isnan(result.stderr[0])
     assert with_only(["0", "1"], Y).status == Status.STALLED
     assert with_only(["0", "1"], -Y).converged  # no square can improve on 0
+
+
+@pytest.mark.parametrize(
+    ("x", "shapes"),
+    [
+        (range(3), [(3,)]),
+        ((1, 2.0), [(2,)]),
+        ([[1, 2], [3, np.array(4.0)]], [(2, 2)]),
+        (([1, 2], [3, 4]), [(2,), (2,)]),
+        ([[1, 2], [3]], [(2,), (1,)]),
+        ([1, [2, 3]], [(), (2,)]),
+    ],
+)
+def test_which_lists_in_x_become_one_array(x, shapes):
+    assert [np.shape(leaf) for leaf in jax.tree.leaves(read_inputs(x))] == shapes
 
 
 def test_a_pandas_start_is_refused():

@@ -15,6 +15,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from ..._devices.slices import stacked_slices
 from ..._engine.variables import is_state_variable
 from ..._math import is_array, show
+from ..._math.lists import is_list_of_numbers
 
 
 class Pieces(NamedTuple):
@@ -100,13 +101,7 @@ class Arguments:
 
 
 def _is_whole(x: object) -> bool:
-    return is_state(x) or is_state_variable(x) or _is_list_of_numbers(x)
-
-
-def _is_list_of_numbers(x: object) -> bool:
-    if not isinstance(x, list) or not x:
-        return False
-    return all(isinstance(item, numbers.Number) or _is_list_of_numbers(item) for item in x)
+    return is_state(x) or is_state_variable(x) or is_list_of_numbers(x)
 
 
 def _is_text(array: Any) -> bool:
@@ -121,7 +116,7 @@ def _with_lists_as_arrays(leaves: list[Any], axes: list[Any]) -> list[Any]:
             lengths.add(leaf.shape[axis])
     converted = []
     for leaf, axis in zip(leaves, axes, strict=True):
-        is_batch = axis == 0 and _is_list_of_numbers(leaf) and lengths <= {len(leaf)}
+        is_batch = axis == 0 and is_list_of_numbers(leaf) and lengths <= {len(leaf)}
         converted.append(np.asarray(leaf) if is_batch else leaf)
     return converted
 

@@ -16,8 +16,8 @@ from ..._model.paths import Flat, Site, Use
 from ..._model.selectors import Catalogue, as_pairs
 from ...projections import Box
 
-Interval: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
-BoundsLike: TypeAlias = Mapping[Any, Interval] | Sequence[tuple[Any, Interval]] | None
+IntervalLike: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
+BoundsLike: TypeAlias = Mapping[Any, IntervalLike] | Sequence[tuple[Any, IntervalLike]] | None
 
 
 def check_is_floating(model: Flat, layout: Layout) -> None:
@@ -70,83 +70,86 @@ def _is_in_module(site: Site) -> bool:
     return site.box is not None or any(map(is_module, site.ancestors))
 
 
-class Limit(NamedTuple):
+class Interval(NamedTuple):
     """The bounds of one parameter, as the user gave them."""
 
     lower: Any
     upper: Any
 
 
-def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Limit]:
+def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Interval]:
     """By name. A parameter that several selectors pick must keep to all their bounds."""
-    limits: dict[str, Limit] = {}
+    intervals: dict[str, Interval] = {}
     if isinstance(bounds, tuple | list) and not all(isinstance(x, tuple | list) for x in bounds):
         raise TypeError(
             'bounds must be a dict by name, as in {"rate": (0, None)}. To give every parameter '
             'the same bounds, write {"*": (lower, upper)}.'
         )
-    for selector, interval in as_pairs(bounds, "bounds"):
-        if not isinstance(interval, tuple | list) or len(interval) != 2:
+    for selector, pair in as_pairs(bounds, "bounds"):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(
                 f"bounds: {show(selector)} needs a pair (lower, upper), with None for an open "
-                f"side, not {show(interval)}."
+                f"side, not {show(pair)}."
             )
-        given = Limit(_end(interval[0], -np.inf), _end(interval[1], np.inf))
+        lower, upper = pair
+        given = Interval(_as_array(lower, if_none=-np.inf), _as_array(upper, if_none=np.inf))
         for name in Catalogue(model, layout.parameters).select(selector, "bounds", required=True):
-            limits[name] = _intersection(limits[name], given) if name in limits else given
+            intervals[name] = _intersection(intervals[name], given) if name in intervals else given
 
     start = layout.read(model)
-    for name, limit in limits.items():
-        _check_limit(name, limit, start[name])
-    return {name: _inward(limit) for name, limit in limits.items() if name in layout.trainable}
+    for name, interval in intervals.items():
+        _check_interval(name, interval, start[name])
+    return {
+        name: _inward(interval) for name, interval in intervals.items() if name in layout.trainable
+    }
 
 
-def _inward(limit: Limit) -> Limit:
+def _inward(interval: Interval) -> Interval:
     """Round to JAX's precision before jit does, since that would round to the nearest."""
-    box = Box(*limit)._canonical()
-    return Limit(box.lower, box.upper)
+    box = Box(*interval)._canonical()
+    return Interval(box.lower, box.upper)
 
 
-def as_box(limits: Mapping[str, Limit], params: Named) -> Bounds:
+def as_box(intervals: Mapping[str, Interval], params: Named) -> Bounds:
     """The bounds in the shapes of the parameters, rounded inward to their dtypes."""
     box = {}
-    for name, limit in limits.items():
+    for name, interval in intervals.items():
         dtypes = {name: params[name].dtype}
         ends = widest({name: widened(params[name])})
-        box[name] = tuple(Box(*limit).project(end, dtypes)[name] for end in ends)
+        box[name] = tuple(Box(*interval).project(end, dtypes)[name] for end in ends)
     return box
 
 
-def _end(bound: Any, if_open: float) -> Any:
+def _as_array(bound: Any, if_none: float) -> Any:
     if is_traced(bound):
         return jnp.asarray(bound, float)
-    return np.asarray(if_open if bound is None else bound, np.float64)
+    return np.asarray(if_none if bound is None else bound, np.float64)
 
 
-def _intersection(first: Limit, second: Limit) -> Limit:
+def _intersection(first: Interval, second: Interval) -> Interval:
     xp = jnp if is_traced((first, second)) else np
-    return Limit(xp.maximum(first.lower, second.lower), xp.minimum(first.upper, second.upper))
+    return Interval(xp.maximum(first.lower, second.lower), xp.minimum(first.upper, second.upper))
 
 
-def _check_limit(name: str, limit: Limit, start: Any) -> None:
+def _check_interval(name: str, interval: Interval, start: Any) -> None:
     shape = np.shape(start)
-    for end in limit:
+    for end in interval:
         if not broadcasts_to(end.shape, shape):
             raise ValueError(f"bounds: {name} has the shape {shape}, but a bound has {end.shape}.")
-    if is_traced(limit):
+    if is_traced(interval):
         return
-    if not np.all(limit.lower <= limit.upper):
+    if not np.all(interval.lower <= interval.upper):
         raise ValueError(
-            f"bounds: {name} needs lower <= upper, not {limit.lower} and {limit.upper}."
+            f"bounds: {name} needs lower <= upper, not {interval.lower} and {interval.upper}."
         )
     if is_traced(start):
         return  # it will be moved inside
     start = np.asarray(start, dtype_of(start))
     parts = (start.real, start.imag) if np.iscomplexobj(start) else (start,)
     with np.errstate(over="ignore"):
-        lower, upper = (end.astype(parts[0].dtype) for end in limit)
+        lower, upper = (end.astype(parts[0].dtype) for end in interval)
     if any(np.any((part < lower) | (part > upper)) for part in parts):
         raise ValueError(
-            f"{name} starts at {start}, outside its bounds of {limit.lower} to {limit.upper}. "
-            "Move the start, or widen the bounds."
+            f"{name} starts at {start}, outside its bounds of {interval.lower} to "
+            f"{interval.upper}. Move the start, or widen the bounds."
         )

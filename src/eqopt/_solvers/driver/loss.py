@@ -1,4 +1,4 @@
-"""A user's loss, traced, so that everything it closes over is a leaf."""
+"""A user's loss, traced so that every array that it closes over becomes a leaf of a PyTree."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from ..._math.derivatives import Term
 from ..._math.program import Program
 
 
-class LossOfModel(NamedTuple):
-    """The user's functions take a model and further arguments."""
+class UserLoss(NamedTuple):
+    """The loss as the user gave it. `as_model` builds its first argument from named parameters."""
 
     loss_fn: Any
     args: Sequence[Any]
@@ -24,21 +24,31 @@ class LossOfModel(NamedTuple):
     as_model: Callable[[Named], PyTree]
 
 
+def as_arguments(args: Any) -> Sequence[Any]:
+    """As in SciPy, a single argument need not be wrapped in a tuple."""
+    return args if isinstance(args, tuple | list) else (args,)
+
+
+def returns_aux(loss_fn: Any) -> bool:
+    """Whether the loss says itself that it returns `(loss, aux)`, as a `LeastSquares` can."""
+    return getattr(loss_fn, "has_aux", False) is True
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedLoss:
-    """A function of the trainable parameters by name.
+    """The loss as a function of the trainable parameters by name.
 
     Attributes:
-        scalar: The loss, unless it is given by `terms`.
-        terms: The residuals. The function of each is a `Program`.
+        scalar: The traced loss, or `None` if it is the sum of the squares of `terms`.
+        terms: The residuals of a least-squares loss. The function of each term is a `Program`.
     """
 
     scalar: Program | None
     terms: tuple[Term, ...]
 
     @classmethod
-    def of_value(cls, loss: LossOfModel, start: Named) -> Self:
+    def of_value(cls, loss: UserLoss, start: Named) -> Self:
         def value(params: Named) -> Scalar:
             value, _ = with_aux(loss.loss_fn(loss.as_model(params), *loss.args), loss.has_aux)
             if not is_real(value) or jnp.shape(value):
@@ -51,19 +61,21 @@ class TracedLoss:
         return cls(Program.trace(value, start), ())
 
     @classmethod
-    def of_residuals(cls, loss: LossOfModel, start: Named) -> Self:
-        def whole(model: PyTree, _: None) -> PyTree:
+    def of_residuals(cls, loss: UserLoss, start: Named) -> Self:
+        def all_residuals(model: PyTree, _: None) -> PyTree:
             return loss.loss_fn.residuals(model, *loss.args)
 
         def traced(term: Term) -> Term:
             def function(params: Named, point: Any) -> list:
                 return jax.tree.leaves(term.function(loss.as_model(params), point))
 
-            point = jax.tree.map(_outline_of_a_row, term.points)
+            point = jax.tree.map(_shape_of_a_row, term.points)
             return Term(Program.trace(function, start, point), term.points)
 
         terms = loss.loss_fn.terms(*loss.args) if hasattr(loss.loss_fn, "terms") else []
-        return cls(None, tuple(map(traced, terms or [Term(whole)])))
+        if not terms:
+            terms = [Term(all_residuals)]
+        return cls(None, tuple(map(traced, terms)))
 
     def __call__(self, params: Named) -> Scalar:
         if self.scalar is not None:
@@ -79,5 +91,5 @@ class TracedLoss:
         return residuals
 
 
-def _outline_of_a_row(rows: Any) -> jax.ShapeDtypeStruct:
+def _shape_of_a_row(rows: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jnp.shape(rows)[1:], dtype_of(rows))

@@ -22,9 +22,9 @@ from ..._protocol.hyper import Domain
 from ..._protocol.nesting import having
 from ..constrained import AbstractConstrained
 from .implicit import Minimum, with_derivative
-from .inputs import BoundsLike, Limit, as_box, check_is_floating, read_bounds
+from .inputs import BoundsLike, Interval, as_box, check_is_floating, read_bounds
 from .loop import Loop, Run
-from .loss import LossOfModel, TracedLoss
+from .loss import TracedLoss, UserLoss, as_arguments, returns_aux
 from .problem import Problem, changing, instances_in, with_traced_constraints
 from .stopping import Status, Tolerances, has_converged
 from .watching import Callback, end_progress, show_progress
@@ -145,25 +145,25 @@ def minimize(
         ```
     """
     _check(opt, loss_fn, callback, max_steps, gtol=gtol, ftol=ftol, xtol=xtol)
-    args = args if isinstance(args, tuple | list) else (args,)
-    has_aux = has_aux or getattr(loss_fn, "has_aux", False) is True
+    args = as_arguments(args)
+    has_aux = has_aux or returns_aux(loss_fn)
     opt = opt if is_initialised(opt) else opt.init(params, args=args)
     model, named = read_model(opt, params)
     layout = setup_of(opt).layout
     check_is_floating(model, layout)
-    limits = read_bounds(bounds, model, layout)
+    intervals = read_bounds(bounds, model, layout)
     start = {name: cast(jnp.asarray(named[name]), x.dtype) for name, x in layout.trainable.items()}
     frozen = {name: named[name] for name in layout.untrained}
-    loss = LossOfModel(loss_fn, args, has_aux, lambda params: layout.write(model, params))
+    loss = UserLoss(loss_fn, args, has_aux, lambda params: layout.write(model, params))
     watcher = None if callback is None else Callback.of(callback, model)
-    settings = _Settings(limits, max_steps, Tolerances(gtol, ftol, xtol), watcher)
+    settings = _Settings(intervals, max_steps, Tolerances(gtol, ftol, xtol), watcher)
 
     with highest_precision():
         traced = _traced_loss(opt, loss, start)
         constraints = _traced_constraints(opt, loss, start)
         stripped = with_traced_constraints(opt)
         problem = Problem(traced, constraints, {}, frozen, stripped, model.structure)
-        _check_bounds_suit(problem, limits)
+        _check_bounds_suit(problem, intervals)
         result = _solved(problem, start, settings, bool(progress))
         params = layout.write(model, result.params)
         aux = loss_fn(params, *args)[1] if has_aux else None
@@ -176,7 +176,7 @@ def minimize(
 
 
 class _Settings(NamedTuple):
-    limits: dict[str, Limit]
+    intervals: dict[str, Interval]
     max_steps: Any
     tolerances: Tolerances
     callback: Callback | None
@@ -184,7 +184,7 @@ class _Settings(NamedTuple):
 
 @jax.jit(static_argnums=3)
 def _solved(problem: Problem, start: Named, settings: _Settings, shows_progress: bool) -> Result:
-    problem = dataclasses.replace(problem, box=as_box(settings.limits, start))
+    problem = dataclasses.replace(problem, box=as_box(settings.intervals, start))
     fixed, fixed_start, settings = lax.stop_gradient((problem, start, settings))
 
     def observe(is_new: Flag, run: Run) -> None:
@@ -216,7 +216,7 @@ def _at_the_end(problem: Problem, run: Run) -> Problem:
     return problem.with_opt(jax.tree.map(latest, problem.opt, run.opt))
 
 
-def _traced_loss(opt: AbstractOptimizer, loss: LossOfModel, start: Named) -> TracedLoss:
+def _traced_loss(opt: AbstractOptimizer, loss: UserLoss, start: Named) -> TracedLoss:
     needy = having(opt, "residuals")
     if not needy:
         return TracedLoss.of_value(loss, start)
@@ -225,12 +225,12 @@ def _traced_loss(opt: AbstractOptimizer, loss: LossOfModel, start: Named) -> Tra
             f"{type(needy[0]).__name__} works on residuals, so the loss must be an "
             "eqopt.LeastSquares(residual_fn)."
         )
-    if loss.has_aux and not getattr(loss.loss_fn, "has_aux", False):
+    if loss.has_aux and not returns_aux(loss.loss_fn):
         raise TypeError("With has_aux=True, the loss must be a LeastSquares(..., has_aux=True).")
     return TracedLoss.of_residuals(loss, start)
 
 
-def _traced_constraints(opt: AbstractOptimizer, loss: LossOfModel, start: Named) -> Program | None:
+def _traced_constraints(opt: AbstractOptimizer, loss: UserLoss, start: Named) -> Program | None:
     found = instances_in(opt, AbstractConstrained)
     if not found:
         return None
@@ -253,13 +253,13 @@ def _with_constraints_of(original: AbstractOptimizer, opt: Optimizer) -> Optimiz
     return opt
 
 
-def _check_bounds_suit(problem: Problem, limits: dict[str, Limit]) -> None:
-    if limits and not problem.is_separable:
+def _check_bounds_suit(problem: Problem, intervals: dict[str, Interval]) -> None:
+    if intervals and not problem.is_separable:
         raise TypeError(
             "bounds= cannot be combined with a ball or a simplex, since projecting onto one would "
             "leave the other. Give the set to Constrained as a constraint instead."
         )
-    if limits and (owners := having(problem.opt, "owns_weights")):
+    if intervals and (owners := having(problem.opt, "owns_weights")):
         raise TypeError(
             f"bounds= would move the weights that the state of {type(owners[0]).__name__} "
             "describes. Use another optimizer, such as LBFGS."

@@ -1,162 +1,156 @@
-"""The covariance of the parameters at a minimum, and what it says of each."""
+"""The covariance of the parameters at a minimum, and the standard errors that follow from it."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from ...._math import Count, Flag, Named, Scalar, divide, norm, safe_sqrt
+from ...._math import Count, Flag, Scalar, divide, norm, safe_sqrt
 from ...._math.derivatives import VectorFunction
 from ...._math.vector import Matrix, Vector, column_norms, matrix_of
 from ...searches.svd import svd
 from ..curvature import diagonalised
 
 
-class Spread(NamedTuple):
-    """A covariance in `units`, as `root @ root.T`, which keeps the digits of strong correlations.
+class Covariance(NamedTuple):
+    """A covariance matrix, stored as a square root so that strong correlations keep their digits.
+
+    The matrix is `R @ R.T`, where `R = scale * units[:, None] * root`.
 
     Attributes:
-        root: It leaves out the directions that the data cannot determine.
-        unknown: Those directions as columns, or zeros. Each has a length of 1 in `units`.
-        units: For each parameter, a change that has about the same effect as for the others.
-        is_held: The parameters at a bound, which are taken as fixed.
-        noise: A factor on all standard errors.
+        root: The square root for the parameters divided by `units`. It leaves out the directions
+            that the data cannot determine.
+        null_space: Those directions, as columns of length 1. All other columns are zero.
+        units: For each parameter, a change that affects the loss about as much as for the others.
+        is_at_bound: The parameters that are at a bound, which are treated as fixed.
+        scale: A factor on all standard errors.
     """
 
     root: Matrix
-    unknown: Matrix
+    null_space: Matrix
     units: Vector
-    is_held: Bool[Array, " n"]
-    noise: Scalar | float = 1.0
+    is_at_bound: Bool[Array, " n"]
+    scale: Scalar | float = 1.0
 
-    def scaled_by_scatter(self, length: Scalar, dof: Count) -> "Spread":
-        """With the noise that residuals of this norm suggest. With none to spare, it is inf."""
-        scatter = length / jnp.sqrt(jnp.maximum(dof, 1).astype(length.dtype))
-        return self._replace(noise=jnp.where(dof > 0, scatter, jnp.inf))
+    def scaled_by_scatter(self, residual_norm: Scalar, dof: Count) -> "Covariance":
+        """Estimate the noise of the data from the residuals. With `dof` of 0, errors become inf."""
+        scatter = residual_norm / jnp.sqrt(jnp.maximum(dof, 1).astype(residual_norm.dtype))
+        return self._replace(scale=jnp.where(dof > 0, scatter, jnp.inf))
 
-    def only_if(self, is_minimum: Flag) -> "Spread":
-        """Short of a minimum, the curvature says nothing about the errors, so all are NaN."""
+    def nan_unless(self, is_minimum: Flag) -> "Covariance":
+        """Make everything NaN away from a minimum, where the curvature does not give the errors."""
         return self._replace(
             root=self.root * jnp.where(is_minimum, 1, jnp.nan),
-            unknown=jnp.where(is_minimum, self.unknown, 0),
-            noise=jnp.where(is_minimum, self.noise, jnp.nan),
+            null_space=jnp.where(is_minimum, self.null_space, 0),
+            scale=jnp.where(is_minimum, self.scale, jnp.nan),
         )
 
     @property
     def rank(self) -> Count:
         """The number of directions that the data determine."""
-        return jnp.sum(jnp.all(self.unknown == 0, axis=0), dtype=jnp.int32)
+        return jnp.sum(jnp.all(self.null_space == 0, axis=0), dtype=jnp.int32)
 
     @property
     def is_undetermined(self) -> Bool[Array, " n"]:
-        return (_is_significant(self.unknown) | jnp.isinf(self.noise)) & ~self.is_held
+        return (_is_significant(self.null_space) | jnp.isinf(self.scale)) & ~self.is_at_bound
 
     @property
     def stderr(self) -> Vector:
-        stderr = jnp.where(
-            self.is_undetermined, jnp.inf, self.noise * self.units * _row_lengths(self.root)
-        )
-        return jnp.where(self.is_held, jnp.nan, stderr)
+        stderr = self.scale * self.units * _row_norms(self.root)
+        stderr = jnp.where(self.is_undetermined, jnp.inf, stderr)
+        return jnp.where(self.is_at_bound, jnp.nan, stderr)
 
     @property
-    def covariance(self) -> Matrix:
-        root = self.noise * self.units[:, None] * self.root
-        covariance = self._without_meaningless(root @ root.T)
-        return jnp.where(jnp.diag(self.is_undetermined), jnp.inf, covariance)
+    def matrix(self) -> Matrix:
+        root = self.scale * self.units[:, None] * self.root
+        matrix = self._nan_where_undefined(root @ root.T)
+        return jnp.where(jnp.diag(self.is_undetermined), jnp.inf, matrix)
 
     @property
     def correlation(self) -> Matrix:
-        directions = divide(self.root, _row_lengths(self.root)[:, None])
-        return self._without_meaningless(directions @ directions.T)
+        directions = divide(self.root, _row_norms(self.root)[:, None])
+        return self._nan_where_undefined(directions @ directions.T)
 
     def propagated(self, jacobian: Matrix) -> Vector:
-        """The standard errors of functions of the parameters, each with its gradient in a row."""
-        jacobian = jnp.where(self.is_held[None], 0, jacobian * self.units[None])
-        stderr = self.noise * norm(jacobian @ self.root, [1])[:, 0]
-        return jnp.where(self._is_unknown(jacobian), jnp.inf, stderr)
+        """The standard errors of functions of the parameters, whose gradients are the rows."""
+        jacobian = jnp.where(self.is_at_bound[None], 0, jacobian * self.units[None])
+        stderr = self.scale * norm(jacobian @ self.root, [1])[:, 0]
+        return jnp.where(self._depends_on_null_space(jacobian), jnp.inf, stderr)
 
-    def _is_unknown(self, jacobian: Matrix) -> Bool[Array, " m"]:
+    def _depends_on_null_space(self, jacobian: Matrix) -> Bool[Array, " m"]:
         scaled = lax.stop_gradient(jacobian)
         scaled = divide(scaled, jnp.max(abs(scaled), axis=1, keepdims=True))
-        return _is_significant(scaled @ self.unknown)
+        return _is_significant(scaled @ self.null_space)
 
-    def _without_meaningless(self, matrix: Matrix) -> Matrix:
-        has_none = self.is_held | self.is_undetermined
-        return jnp.where(has_none[:, None] | has_none[None], jnp.nan, matrix)
+    def _nan_where_undefined(self, matrix: Matrix) -> Matrix:
+        has_no_error = self.is_at_bound | self.is_undetermined
+        return jnp.where(has_no_error[:, None] | has_no_error[None], jnp.nan, matrix)
 
 
-def _row_lengths(matrix: Matrix) -> Vector:
+def _row_norms(matrix: Matrix) -> Vector:
     return safe_sqrt(jnp.sum(matrix**2, axis=1))
 
 
 def _is_significant(overlaps: Matrix) -> Bool[Array, " m"]:
-    """Whether a row overlaps an unknown direction by more than the rounding of that direction."""
+    """Whether a row overlaps the null space by more than the rounding error of that space."""
     return jnp.max(abs(overlaps), axis=1) > jnp.finfo(overlaps.dtype).eps ** (1 / 3)
 
 
-def spread_of_residuals(jacobian: Matrix, is_held: Bool[Array, " n"]) -> Spread:
-    """`(J'J)^-1`, from the SVD of `J` with its columns scaled. `J'J` would lose half the digits."""
+def covariance_from_jacobian(jacobian: Matrix, is_at_bound: Bool[Array, " n"]) -> Covariance:
+    """`(J'J)^-1`, from the SVD of `J` with scaled columns. Forming `J'J` loses half the digits."""
     rows, columns = jacobian.shape
-    jacobian = jnp.where(is_held[None], 0, jacobian)
-    fixed = lax.stop_gradient(jacobian)
-    norms = column_norms(fixed)
+    jacobian = jnp.where(is_at_bound[None], 0, jacobian)
+    constant = lax.stop_gradient(jacobian)
+    norms = column_norms(constant)
     units = divide(1, norms, otherwise=1)
     is_finite = jnp.isfinite(jnp.sum(norms + units))
-    scaled = jnp.where(is_finite, fixed * units[None], 0)
-    _, values, right = svd(jnp.pad(scaled, [(0, max(columns - rows, 0)), (0, 0)]))
+    scaled = jnp.where(is_finite, constant * units[None], 0)
+    missing_rows = max(columns - rows, 0)  # a thin SVD of a wide matrix would omit its null space
+    _, values, right = svd(jnp.pad(scaled, [(0, missing_rows), (0, 0)]))
     values = jnp.where(is_finite, values, jnp.nan)
 
-    noise = (8 + rows**0.5 / 2) * jnp.finfo(values.dtype).eps * jnp.max(values)
-    is_unknown = values <= noise
-    root = right.T * jnp.where(is_unknown, 0, 1 / values)[None]
-    unknown = jnp.where(is_unknown[None], right.T, 0)
-    return Spread(_following(root, jacobian * units[None]), unknown, units, is_held)
+    rounding_error = (8 + rows**0.5 / 2) * jnp.finfo(values.dtype).eps * jnp.max(values)
+    is_null = values <= rounding_error
+    root = right.T * jnp.where(is_null, 0, 1 / values)[None]
+    root = _with_derivative(root, jacobian * units[None])
+    null_space = jnp.where(is_null[None], right.T, 0)
+    return Covariance(root, null_space, units, is_at_bound)
 
 
 @jax.custom_jvp
-def _following(root: Matrix, jacobian: Matrix) -> Matrix:
-    """`root`, with a derivative. That of an SVD would be NaN where two values are equal."""
+def _with_derivative(root: Matrix, jacobian: Matrix) -> Matrix:
+    """`root` as a function of `jacobian`. An SVD's derivative is NaN at equal singular values."""
     return root
 
 
-@_following.defjvp
+@_with_derivative.defjvp
 def _differentiate_root(primals: tuple, tangents: tuple) -> tuple[Matrix, Matrix]:
     _, jacobian = primals
-    root = _following(*primals)
-    return root, -root @ ((jacobian @ root).T @ (tangents[1] @ root))
+    _, jacobian_tangent = tangents
+    root = _with_derivative(*primals)
+    return root, -root @ ((jacobian @ root).T @ (jacobian_tangent @ root))
 
 
-def spread_of_likelihood(hessian: VectorFunction, like: Vector) -> Spread:
-    """The inverse of the Hessian. It is NaN if the Hessian is not that of a minimum."""
+def covariance_from_hessian(hessian: VectorFunction, like: Vector) -> Covariance:
+    """The inverse of the Hessian, which is given by its products. NaN if it is indefinite."""
     eps = jnp.finfo(like.dtype).eps
     found = diagonalised(lambda v: lax.stop_gradient(hessian(v)), lax.stop_gradient(like))
-    is_ignored = found.units == 0
-    units = jnp.where(is_ignored, 1, found.units)
+    is_unused = found.units == 0  # the loss does not depend on such a parameter
+    units = jnp.where(is_unused, 1, found.units)
     lengths = norm(found.directions / units[:, None], [0])[0]
-    # Along a valley of equal minima, the error of the point itself shows as a slight concavity.
+    # Along a valley of equal minima, the point's own rounding shows as a slight negative curvature.
     is_slight = abs(found.values) <= eps**0.5 * lengths**2
-    is_unknown = (abs(found.values) <= found.noise) | ((found.values < 0) & is_slight)
+    is_null = (abs(found.values) <= found.noise) | ((found.values < 0) & is_slight)
 
-    directions = jnp.where(is_unknown[None], 0, found.directions)
+    # This matrix is diagonal already. Factorising it again gives the result its derivative.
+    directions = jnp.where(is_null[None], 0, found.directions)
     curvature = directions.T @ matrix_of(lambda v: hessian(directions @ v), like)
-    factor = jnp.linalg.cholesky(curvature + jnp.diag(is_unknown.astype(like.dtype)))
+    factor = jnp.linalg.cholesky(curvature + jnp.diag(is_null.astype(like.dtype)))
     root = jax.scipy.linalg.solve_triangular(factor, directions.T, lower=True).T
 
-    unknown = divide(found.directions / units[:, None], lengths[None])
-    unknown = jnp.where(is_unknown[None], unknown, 0)
-    unknown = jnp.hstack([unknown, jnp.diag(is_ignored.astype(like.dtype))])
-    return Spread(root / units[:, None], unknown, units, jnp.zeros(like.size, bool))
-
-
-def entry_names(params: Named) -> tuple[str, ...]:
-    """A name for each real number in `params`, such as `w[0, 1]` or `z.imag`."""
-    names = []
-    for name, x in params.items():
-        for part in (".real", ".imag") if jnp.iscomplexobj(x) else ("",):
-            for index in np.ndindex(jnp.shape(x)):
-                position = str(list(index)) if index else ""
-                names.append(f"{name}{position}{part}")
-    return tuple(names)
+    null_space = divide(found.directions / units[:, None], lengths[None])
+    null_space = jnp.where(is_null[None], null_space, 0)
+    null_space = jnp.hstack([null_space, jnp.diag(is_unused.astype(like.dtype))])
+    return Covariance(root / units[:, None], null_space, units, jnp.zeros(like.size, bool))

@@ -25,8 +25,7 @@ def figure(data: Data, curve: Callable[[Any], Any], band: Callable[[Any], Any]) 
 
     y = np.asarray(data.y).ravel()
     sigma = None if data.sigma is None else np.broadcast_to(data.sigma, data.y.shape).ravel()
-    has_axis = is_array(data.x) and data.x.shape == data.y.shape == y.shape
-    has_axis = has_axis and not np.iscomplexobj(data.x)
+    has_axis = _has_one_real_input_per_point(data)
     positions = np.asarray(data.x) if has_axis else np.arange(y.size)
     fitted = np.ravel(curve(data.x))
     if has_axis and _is_pointwise(curve, positions, fitted):
@@ -64,20 +63,26 @@ def figure(data: Data, curve: Callable[[Any], Any], band: Callable[[Any], Any]) 
     return fig
 
 
+def _has_one_real_input_per_point(data: Data) -> bool:
+    if not is_array(data.x) or np.iscomplexobj(data.x):
+        return False
+    return data.x.ndim == 1 and data.x.shape == data.y.shape
+
+
 def _grid(positions: np.ndarray) -> np.ndarray:
-    """Points between the data, as dense as they are, so that a logarithmic axis suits too."""
+    """Where to draw the curve. The grid is denser where the data are, which suits a log axis."""
     known = np.unique(positions[np.isfinite(positions)])
     places = np.linspace(0, len(known) - 1, max(_CURVE_POINTS, 2 * len(known)))
     return np.interp(places, np.arange(len(known)), known).astype(positions.dtype)
 
 
 def _is_pointwise(curve: Callable[[Any], Any], positions: np.ndarray, fitted: np.ndarray) -> bool:
-    """Whether the model has a value between the points. A convolution over them has none."""
+    """Whether the model can be evaluated between the points, unlike a convolution over them."""
     if positions.dtype.kind != "f":
         return False
     try:
         halved = np.asarray(curve(positions[::2]))
-    except (TypeError, ValueError):  # it holds an array with a row for each point
+    except (TypeError, ValueError):  # the model closes over an array with a row for each point
         return False
     if halved.shape != fitted[::2].shape:
         return False

@@ -9,16 +9,16 @@ import numpy as np
 
 from ..stopping import Status
 
-_STRONG = 0.9  # a correlation that is worth a line
-_MOST_CORRELATIONS = 8
-_MOST_ROWS = 60
+_STRONG_CORRELATION = 0.9  # weaker ones are not reported
+_MAX_CORRELATIONS = 8
+_MAX_ROWS = 60
 
 _REASONS = {
     Status.GTOL: "Converged: the gradient is zero (GTOL).",
     Status.FTOL: "Converged: chi-square stopped changing (FTOL).",
     Status.XTOL: "Converged: the parameters stopped changing (XTOL).",
     Status.MAX_STEPS: "NOT CONVERGED: it ran out of steps (MAX_STEPS). Try a closer start.",
-    Status.STALLED: "NOT CONVERGED: it is stuck short of a minimum (STALLED). Try another start.",
+    Status.STALLED: "NOT CONVERGED: it is stuck away from a minimum (STALLED). Try another start.",
     Status.NONFINITE: "NOT CONVERGED: the model or its derivative became inf or NaN (NONFINITE).",
 }
 
@@ -51,13 +51,13 @@ def text(summary: Summary, rows: list[Row], names: Sequence[str], correlation: n
         [heading, _REASONS[summary.status]],
         _table(rows),
         _correlations(names, correlation),
-        _goodness(summary),
+        _goodness_of_fit(summary),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _table(rows: list[Row]) -> list[str]:
-    shown = rows[:_MOST_ROWS]
+    shown = rows[:_MAX_ROWS]
     cells = [_cells(row) for row in shown]
     name_width = max(len(row.name) for row in shown)
     value_width = max(len(value) for value, _ in cells)
@@ -78,8 +78,10 @@ def _cells(row: Row) -> tuple[str, str]:
         return plain, "  at a bound, so its error is undefined"
     if row.error == math.inf:
         return plain, "± inf   not determined by the data"
-    if not row.error > 0 or not math.isfinite(row.value):
-        return plain, "± 0" if row.error == 0 else ""
+    if row.error == 0:
+        return plain, "± 0"
+    if math.isnan(row.error) or not math.isfinite(row.value):
+        return plain, ""
     return _rounded(row.value, row.error)
 
 
@@ -87,7 +89,7 @@ def _rounded(value: float, error: float) -> tuple[str, str]:
     """The error to two digits, and the value to the same place."""
     place = math.floor(math.log10(error)) - 1
     exponent = math.floor(math.log10(max(abs(value), error)))
-    place = max(place, exponent - 15)
+    place = max(place, exponent - 15)  # float64 has no more digits
     if -4 < exponent < 6 and place <= 0:
         return f"{value:.{-place}f}", f"± {error:.{-place}f}"
     unit, decimals = 10.0**exponent, exponent - place
@@ -97,19 +99,19 @@ def _rounded(value: float, error: float) -> tuple[str, str]:
 
 def _correlations(names: Sequence[str], correlation: np.ndarray) -> list[str]:
     pairs = itertools.combinations(range(len(names)), 2)
-    strong = [pair for pair in pairs if abs(correlation[pair]) >= _STRONG]
+    strong = [pair for pair in pairs if abs(correlation[pair]) >= _STRONG_CORRELATION]
     if not strong:
         return []
     strong.sort(key=lambda pair: -abs(correlation[pair]))
     lines = ["Strong correlations:"]
-    for i, j in strong[:_MOST_CORRELATIONS]:
+    for i, j in strong[:_MAX_CORRELATIONS]:
         lines.append(f"  {correlation[i, j]:+.4f}  {names[i]} and {names[j]}")
-    if len(strong) > _MOST_CORRELATIONS:
-        lines.append(f"  ... and {len(strong) - _MOST_CORRELATIONS} more")
+    if len(strong) > _MAX_CORRELATIONS:
+        lines.append(f"  ... and {len(strong) - _MAX_CORRELATIONS} more")
     return lines
 
 
-def _goodness(summary: Summary) -> list[str]:
+def _goodness_of_fit(summary: Summary) -> list[str]:
     if summary.dof <= 0:
         return [f"Chi-square: {summary.chi2:.4g}, with no degree of freedom"]
     reduced = summary.chi2 / summary.dof

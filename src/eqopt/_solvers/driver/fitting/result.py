@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ...._math import Count, Named, Scalar, Tree, is_traced, widened
+from ...._math import Count, Scalar, Tree, is_traced, widened
 from ...._math.derivatives import highest_precision, value_and_jacobian
 from ...._math.program import Same
 from ...._math.vector import Vector, as_tree, as_vector
@@ -16,9 +16,9 @@ from ...._model.layout import Layout
 from ...._model.paths import Flat
 from ..stopping import Status, has_converged
 from . import plot, report
-from .covariance import Spread, entry_names
+from .covariance import Covariance
 from .data import Data, predicted, read_inputs
-from .unknowns import in_order
+from .unknowns import entry_names, free_in_order
 
 
 class Curve(NamedTuple):
@@ -33,7 +33,7 @@ class Curve(NamedTuple):
 
 
 class Fit(eqx.Module, Generic[Tree]):
-    """What `fit` returns. `print` it for a report. Under `vmap`, each array has a row for each fit.
+    """What `fit` returns. `print` it for a report. Under `vmap`, each array has a batch axis.
 
     Attributes:
         params: The best fit, shaped like the start.
@@ -41,16 +41,17 @@ class Fit(eqx.Module, Generic[Tree]):
             NaN for one at a bound, and inf for one that the data cannot determine. For a complex
             parameter it holds the errors of the real and imaginary parts. The errors are NaN if the
             fit has not converged.
-        covariance: In the order of `names`.
-        correlation: In the same order.
-        names: One for each number that was fitted, such as `"rate"` or `"w[0, 1]"`, in the order
+        covariance: The covariance matrix, in the order of `names`.
+        correlation: The correlation matrix, in the same order.
+        names: A name for each number that was fitted, such as `"rate"` or `"w[0, 1]"`, in the order
             of the leaves of `params`.
-        chi2: The sum of the squared residuals in units of `sigma`, or of their robust loss.
+        chi2: The sum of the squares of the residuals divided by `sigma`. With `robust`, it is the
+            sum of their robust losses instead.
         reduced_chi2: `chi2 / dof`.
-        dof: The number of points, minus the number of parameters that they determine. A complex
-            point counts twice.
+        dof: The degrees of freedom: the number of points, minus the number of parameters that they
+            determine. A complex point counts twice, and a parameter at a bound does not count.
         omitted: The number of points that were left out because their `y` is NaN.
-        status: An integer that equals a `Status`.
+        status: Why the fit stopped, as an integer that equals a member of `Status`.
     """
 
     params: Tree
@@ -65,7 +66,7 @@ class Fit(eqx.Module, Generic[Tree]):
     status: Count
 
     _data: Data = eqx.field(repr=False)
-    _spread: Spread = eqx.field(repr=False)
+    _factored_covariance: Covariance = eqx.field(repr=False)
     _curve: Curve = eqx.field(static=True, repr=False)
 
     @property
@@ -78,10 +79,10 @@ class Fit(eqx.Module, Generic[Tree]):
 
         It does not include the noise of a new measurement. A parameter at a bound counts as fixed.
         """
-        self._require_one("band")
+        self._refuse_batch("band")
         x = read_inputs(x)
         model, layout = Flat(self.params), self._curve.layout
-        free = in_order(layout, layout.read(model))
+        free = free_in_order(layout, layout.read(model))
 
         def curve(vector: Vector) -> Array:
             return widened(self._curve.at(layout.write(model, as_tree(vector, free)), x))
@@ -90,31 +91,19 @@ class Fit(eqx.Module, Generic[Tree]):
             vector = as_vector(free)
             _, jacobian = value_and_jacobian(lambda v: as_vector(curve(v), v.dtype), vector)
             like = jnp.zeros_like(jax.eval_shape(curve, vector))
-            return as_tree(self._spread.propagated(jacobian), like)
+            return as_tree(self._factored_covariance.propagated(jacobian), like)
 
     def plot(self) -> Any:
         """Draw the data, the curve with its band, and the residuals. Returns matplotlib's figure.
 
-        If `x` is not one number for each point, the points are drawn in their order.
+        If `x` is not one number for each point, the horizontal axis is the index of the point.
         """
-        self._require_one("plot")
+        self._refuse_batch("plot")
         return plot.figure(self._data, lambda x: self._curve.at(self.params, x), self.band)
 
     def __str__(self) -> str:
         if is_traced(self) or jnp.ndim(self.status):
-            return self._outline()
-        layout = self._curve.layout
-        values, errors = layout.read(Flat(self.params)), layout.read(Flat(self.stderr))
-        held = dict(zip(self.names, np.asarray(self._spread.is_held), strict=True))
-        rows = []
-        for name in layout.parameters:
-            entries = _entries({name: values[name]}), _entries({name: errors[name]})
-            for entry, value, error in zip(
-                entry_names({name: values[name]}), *entries, strict=True
-            ):
-                rows.append(
-                    report.Row(entry, value, error, entry not in held, held.get(entry, False))
-                )
+            return self._short_description()
         summary = report.Summary(
             status=Status(int(self.status)),
             points=self._data.y.size - int(self.omitted),
@@ -124,12 +113,29 @@ class Fit(eqx.Module, Generic[Tree]):
             has_sigma=self._data.sigma is not None,
             robust=self._curve.robust,
         )
-        return report.text(summary, rows, self.names, np.asarray(self.correlation))
+        return report.text(summary, self._rows(), self.names, np.asarray(self.correlation))
 
     def __repr__(self) -> str:
         return str(self)
 
-    def _outline(self) -> str:
+    def _rows(self) -> list[report.Row]:
+        """A row of the report for each real number among the parameters, frozen ones included."""
+        layout = self._curve.layout
+        values, errors = layout.read(Flat(self.params)), layout.read(Flat(self.stderr))
+        flags = np.asarray(self._factored_covariance.is_at_bound)
+        is_at_bound = dict(zip(self.names, flags, strict=True))
+        rows = []
+        for name in layout.parameters:
+            labels = entry_names({name: values[name]})
+            entries = zip(labels, _entries(values[name]), _entries(errors[name]), strict=True)
+            for label, value, error in entries:
+                is_frozen = label not in is_at_bound
+                rows.append(
+                    report.Row(label, value, error, is_frozen, is_at_bound.get(label, False))
+                )
+        return rows
+
+    def _short_description(self) -> str:
         if is_traced(self):
             return f"A traced fit of {len(self.names)} parameters"
         return (
@@ -138,7 +144,7 @@ class Fit(eqx.Module, Generic[Tree]):
             "jax.tree.map(lambda x: x[0], result)."
         )
 
-    def _require_one(self, method: str) -> None:
+    def _refuse_batch(self, method: str) -> None:
         if jnp.ndim(self.status):
             raise ValueError(
                 f"This holds a batch of fits. Call {method} under vmap, or on one of them: "
@@ -146,7 +152,8 @@ class Fit(eqx.Module, Generic[Tree]):
             )
 
 
-def _entries(named: Named) -> list[float]:
-    (x,) = map(np.asarray, named.values())
+def _entries(values: Any) -> list[float]:
+    """The real numbers in an array, in the order of `entry_names`."""
+    x = np.asarray(values)
     parts = (np.real(x), np.imag(x)) if np.iscomplexobj(x) else (x,)
     return [float(entry) for part in parts for entry in part.ravel()]

@@ -1,5 +1,6 @@
 """The errors of the parameters at the minimum of any loss."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -7,28 +8,30 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from ...._math import Named, Tree, is_traced, norm, show, widened
+from ...._math import Named, Tree, is_traced, norm, show
 from ...._math.derivatives import gradient_of, has_forward_mode, highest_precision
-from ...._math.vector import Matrix, as_tree, as_vector
+from ...._math.vector import Matrix, Vector, as_tree, as_vector
 from ...._model.selectors import Selector
 from ...residuals import Residuals
-from ..loss import LossOfModel, TracedLoss
-from .covariance import Spread, entry_names, spread_of_likelihood, spread_of_residuals
-from .unknowns import Unknowns
+from ..loss import TracedLoss, UserLoss, as_arguments, returns_aux
+from .covariance import covariance_from_hessian, covariance_from_jacobian
+from .refinement import QuadraticModel, is_minimum_near, refined
+from .unknowns import Unknowns, entry_names, errors_by_name
 
 
 class Uncertainty(eqx.Module, Generic[Tree]):
     """What `uncertainty` returns.
 
     Attributes:
-        stderr: The standard errors, shaped like the parameters. A frozen parameter has 0, and one
-            that the loss cannot determine has inf. For a complex parameter it holds the errors of
-            the real and imaginary parts.
-        covariance: In the order of `names`.
-        correlation: In the same order.
-        names: One for each number that is not frozen, such as `"rate"` or `"w[0, 1]"`.
+        stderr: The standard errors, shaped like the parameters. The error is 0 for a frozen
+            parameter, and inf for one that the loss does not determine. For a complex parameter it
+            holds the errors of the real and imaginary parts.
+        covariance: The covariance matrix, in the order of `names`.
+        correlation: The correlation matrix, in the same order.
+        names: A name for each number that is not frozen, such as `"rate"` or `"w[0, 1]"`.
     """
 
     stderr: Tree
@@ -40,21 +43,25 @@ class Uncertainty(eqx.Module, Generic[Tree]):
 def uncertainty(
     loss_fn: Callable[..., Any], params: Tree, *, args: Sequence[Any] = (), frozen: Selector = None
 ) -> Uncertainty[Tree]:
-    """The standard errors and the covariance of `params`, which must minimise `loss_fn`.
+    """The standard errors and the covariance of the parameters at a minimum of `loss_fn`.
 
-    For a `LeastSquares`, the residuals are taken to share one unknown variance, which their sum of
-    squares estimates. Any other loss is taken as a negative log-likelihood, so the covariance is
-    the inverse of its Hessian. It works under jit and `vmap`, and has derivatives.
+    For a `LeastSquares`, all residuals are taken to have the same unknown variance, which is
+    estimated from their sum of squares. Any other loss is taken as a negative log-likelihood, so
+    the covariance is the inverse of its Hessian. It works under jit and `vmap`, and can be
+    differentiated.
+
+    Each parameter may differ from the minimum by its standard error, or by rounding to three
+    digits. A few Newton steps then find the exact minimum, and the errors are computed there.
 
     Args:
         loss_fn: The loss, as for `minimize`.
         params: Its minimum, such as `minimize(...).params`.
-        args: Passed on to `loss_fn`.
-        frozen: A selector for parameters that were not fitted.
+        args: Further arguments of `loss_fn`.
+        frozen: A selector for the parameters that were not fitted, or that ended at a bound.
 
     Raises:
-        ValueError: The loss curves downward at `params`, or is not finite. Under jit, the errors
-            are then NaN.
+        ValueError: `params` is not that close to a minimum, or the loss is not finite there. Under
+            jit or `vmap`, the errors are NaN instead.
 
     Example:
         ```python
@@ -64,11 +71,9 @@ def uncertainty(
         ```
     """
     if not callable(loss_fn):
-        raise TypeError(f"loss_fn comes first and must be a function, not {show(loss_fn)}.")
-    args = args if isinstance(args, tuple | list) else (args,)
+        raise TypeError(f"The first argument, loss_fn, must be a function, not {show(loss_fn)}.")
     unknowns = Unknowns(params, frozen)
-    has_aux = getattr(loss_fn, "has_aux", False) is True
-    loss = LossOfModel(loss_fn, args, has_aux, unknowns.as_model)
+    loss = UserLoss(loss_fn, as_arguments(args), returns_aux(loss_fn), unknowns.as_model)
     with highest_precision():
         if hasattr(loss_fn, "residuals"):
             traced = TracedLoss.of_residuals(loss, unknowns.free)
@@ -78,8 +83,9 @@ def uncertainty(
 
     if not is_traced(covariance) and np.isnan(np.diag(covariance)).any():
         raise ValueError(
-            "params is not a minimum: the loss curves downward there, or is not finite. Pass the "
-            "params of a run of minimize that has converged, and freeze any that are at a bound."
+            "params is not a minimum of the loss: the loss slopes or curves downward there, or is "
+            "not finite. Pass the params of a run of minimize that converged on this same loss. "
+            "If a parameter ended at a bound, select it with frozen=."
         )
     names = entry_names(unknowns.free)
     return Uncertainty(unknowns.as_model(stderr), covariance, correlation, names)
@@ -87,22 +93,32 @@ def uncertainty(
 
 @jax.jit
 def _errors(loss: TracedLoss, free: Named, frozen: Named) -> tuple[Named, Matrix, Matrix]:
-    spread = _of_residuals(loss, free) if loss.terms else _of_likelihood(loss, free)
-    stderr = as_tree(spread.stderr, jax.tree.map(widened, free))
-    return jax.tree.map(jnp.zeros_like, frozen) | stderr, spread.covariance, spread.correlation
+    model_at = _model_of_residuals if loss.terms else _model_of_likelihood
+    given = as_vector(free)
+    # A loop has no reverse-mode derivative, so the minimum takes that of the given parameters.
+    constant_loss, constant_given = lax.stop_gradient((loss, given))
+    minimum = refined(functools.partial(model_at, constant_loss, free), constant_given)
+    model = model_at(loss, free, minimum + (given - constant_given))
+
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in free.values())
+    covariance = model.covariance.nan_unless(is_minimum_near(given, model, eps))
+    stderr = errors_by_name(covariance.stderr, free, frozen)
+    return stderr, covariance.matrix, covariance.correlation
 
 
-def _of_residuals(loss: TracedLoss, params: Named) -> Spread:
-    x = as_vector(params)
-    residuals, jacobian = Residuals(loss.terms, params).with_jacobian(x)
-    spread = spread_of_residuals(jacobian, jnp.zeros(x.size, bool))
-    return spread.scaled_by_scatter(norm(residuals)[0], residuals.size - spread.rank)
+def _model_of_residuals(loss: TracedLoss, like: Named, x: Vector) -> QuadraticModel:
+    residuals, jacobian = Residuals(loss.terms, like).with_jacobian(x)
+    covariance = covariance_from_jacobian(jacobian, is_at_bound=jnp.zeros(x.size, bool))
+    covariance = covariance.scaled_by_scatter(norm(residuals)[0], residuals.size - covariance.rank)
+    return QuadraticModel(x, covariance, residuals @ (jacobian * covariance.units[None]))
 
 
-def _of_likelihood(loss: TracedLoss, params: Named) -> Spread:
-    x = as_vector(params)
-    gradient = gradient_of(lambda x: loss(as_tree(x, params)), x)
-    if has_forward_mode(gradient, x):
-        return spread_of_likelihood(jax.linearize(gradient, x)[1], x)
-    _, pullback = jax.vjp(gradient, x)
-    return spread_of_likelihood(lambda v: pullback(v)[0], x)
+def _model_of_likelihood(loss: TracedLoss, like: Named, x: Vector) -> QuadraticModel:
+    gradient_at = gradient_of(lambda x: loss(as_tree(x, like)), x)
+    if has_forward_mode(gradient_at, x):
+        gradient, hessian = jax.linearize(gradient_at, x)
+        covariance = covariance_from_hessian(hessian, x)
+    else:
+        gradient, pullback = jax.vjp(gradient_at, x)
+        covariance = covariance_from_hessian(lambda v: pullback(v)[0], x)
+    return QuadraticModel(x, covariance, gradient * covariance.units)
