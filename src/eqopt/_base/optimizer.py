@@ -133,7 +133,9 @@ class AbstractOptimizer(AbstractStateful):
         call = LossCall(loss_fn, args, kwargs, has_aux)
         with precision_for(self):
             params, opt, (value, aux) = descend(self, call, params, value_and_grad)
-        return params, opt, (value, aux) if has_aux else value
+        if has_aux:
+            return params, opt, (value, aux)
+        return params, opt, value
 
     def eval_params(self, params: Tree) -> Tree:
         """The weights to evaluate with: `params` itself, unless the optimizer averages them."""

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from typing_extensions import TypeVar
 
 from .._engine.step.context import StepContext, mixed_dtypes
+from .._engine.step.loop import for_each_parameter
 from .._engine.step.returns import checked_apply
-from .._engine.step.walk import walk
 from .._math import Count, Flag, Named, Slots, Tensor, all_finite, select, some, times
 from .._protocol.component import Outcome
 from .._protocol.context import Context
@@ -120,7 +120,7 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
         return params
 
     def _advance(self, ctx: StepContext) -> Outcome:
-        params, state = walk(
+        params, state = for_each_parameter(
             ctx.scheduled(self),
             type(self).step_leaf,
             (ctx.grads, ctx.params),
@@ -186,7 +186,7 @@ class AbstractTreeRule(AbstractOptimizer, Generic[State]):
         now = ctx.scheduled(self)
         with mixed_dtypes():
             returned = now.apply(ctx.grads, ctx.params, ctx)
-        params, rule, applied = checked_apply(self, returned, ctx.params, ctx.runs)
+        params, rule, applied = checked_apply(self, returned, ctx.params, ctx.state_changes)
 
         if ctx.common_rate is not None and "learning_rate" not in domains(self):
             # There is no learning rate to scale, so scale the step itself.

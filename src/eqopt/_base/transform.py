@@ -6,8 +6,8 @@ from typing import ClassVar, Generic, Self
 from .._engine import checks
 from .._engine.step import driver
 from .._engine.step.context import StepContext, mixed_dtypes
+from .._engine.step.loop import for_each_parameter
 from .._engine.step.returns import checked_apply
-from .._engine.step.walk import walk
 from .._math import Count, Named, Tensor, Tree
 from .._model.paths import Flat
 from .._protocol.component import Outcome, setup_of
@@ -69,7 +69,7 @@ class AbstractTransform(AbstractStateful, Generic[State]):
         """
 
     def _advance(self, ctx: StepContext) -> Outcome:
-        grads, state = walk(
+        grads, state = for_each_parameter(
             ctx.scheduled(self),
             type(self).update_leaf,
             (ctx.grads, ctx.params),
@@ -97,5 +97,5 @@ class AbstractTreeTransform(AbstractTransform[State]):
         now = ctx.scheduled(self)
         with mixed_dtypes():
             returned = now.apply(ctx.grads, ctx.params, ctx)
-        grads, transform, _ = checked_apply(self, returned, ctx.grads, ctx.runs)
+        grads, transform, _ = checked_apply(self, returned, ctx.grads, ctx.state_changes)
         return Outcome(grads, altered(transform, _count=ctx.update_number), True)

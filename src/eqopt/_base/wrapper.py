@@ -72,8 +72,10 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
     def __check_init__(self) -> None:
         if type(self) is AbstractWrapper:
             raise TypeError("AbstractWrapper does nothing by itself. Subclass it.")
-        is_grouped = isinstance(self.inner, dict) and self.inner
-        for inner in self.inner.values() if is_grouped else [self.inner]:  # pyright: ignore[reportAttributeAccessIssue]
+        wrapped: list[Any] = [self.inner]
+        if isinstance(self.inner, dict) and self.inner:
+            wrapped = list(self.inner.values())
+        for inner in wrapped:
             if not isinstance(inner, AbstractOptimizer):
                 raise TypeError(
                     f"{type(self).__name__}'s inner must be an optimizer, not {described(inner)}."
@@ -85,7 +87,9 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
     @property
     def count(self) -> Count:
         inner: Any = self.inner
-        return (inner[min(inner)] if isinstance(inner, dict) else inner).count
+        if isinstance(inner, dict):
+            inner = inner[min(inner)]  # all groups have the same count
+        return inner.count
 
     def within(self, *tags: Tag) -> list[Any]:
         """The optimizers and transforms inside this one that have any of these traits or needs."""
@@ -103,7 +107,7 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         now = ctx.scheduled(self)
         with mixed_dtypes():
             returned = now.apply(ctx.grads, ctx.params, ctx)
-        params, wrapper, applied = checked_apply(self, returned, ctx.params, ctx.runs)
+        params, wrapper, applied = checked_apply(self, returned, ctx.params, ctx.state_changes)
         if applied is None:
             applied = self._has_updated(wrapper, ctx)
         if overrides(self, "constrain") or (self.moves_weights and having(self, "constrains")):
@@ -115,11 +119,11 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
 
     def _has_updated(self, new: Self, ctx: StepContext) -> Flag:
         """What the inner optimizer said, if `apply` kept that as it came."""
-        for run in ctx.runs:
-            is_optimizer = kind_of(run.after) in (Kind.RULE, Kind.WRAPPER)
+        for change in ctx.state_changes:
+            is_optimizer = kind_of(change.after) in (Kind.RULE, Kind.WRAPPER)
             # The very same array means that `apply` returned this run's optimizer.
-            if is_optimizer and run.after.count is new.count:
-                return run.applied
+            if is_optimizer and change.after.count is new.count:
+                return change.applied
         return new.count != self.count
 
     def _refusals(self) -> Refusals:

@@ -64,7 +64,7 @@ def replicated(x: Array, axes: AxisNames) -> Array:
 def _share_tangent(axes: AxisNames, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
     for axis in axes:
-        if not _is_checked(axis):
+        if not _tracks_varying_axes(axis):
             tangent = lax.pmean(tangent, axis)
         elif not _is_invariant(x, axis):
             tangent = lax.pcast(lax.psum(tangent, axis), axis, to="varying")
@@ -86,30 +86,31 @@ def norm_across(arrays: Named, params: Named, axes: AxisNames) -> Scalar:
     dtype = widest_real_dtype(x.dtype for x in arrays.values())
     norms = jnp.stack([global_norm([x]).astype(dtype) for x in arrays.values()])
     for axis in axes:
-        if _is_checked(axis):
+        if _tracks_varying_axes(axis):
             is_shared = jnp.array([_is_invariant(x, axis) for x in arrays.values()])
         else:
-            # No type tells, so go by whether every shard holds the same numbers.
-            marks = [[_mark(x, dtype), _mark(params.get(n, x), dtype)] for n, x in arrays.items()]
-            marks = lax.all_gather(jnp.array(marks), axis)
-            is_shared = jnp.all(marks == marks[:1], (0, 2))
+            # The types do not say which arrays are replicated, so compare the shards' values.
+            own = []
+            for name, x in arrays.items():
+                own.append([_checksum(x, dtype), _checksum(params.get(name, x), dtype)])
+            checksums = lax.all_gather(jnp.array(own), axis)
+            is_shared = jnp.all(checksums == checksums[:1], (0, 2))
         peak = lax.pmax(lax.stop_gradient(norms), axis)
         unit = jnp.where((peak > 0) & (peak < jnp.inf), peak, 1)
         squares = lax.psum((norms / unit) ** 2, axis)
-        norms = unit * safe_sqrt(
-            squares / jnp.where(is_shared, lax.axis_size(axis), 1).astype(dtype)
-        )
+        copies = jnp.where(is_shared, lax.axis_size(axis), 1).astype(dtype)
+        norms = unit * safe_sqrt(squares / copies)
     return global_norm([norms])
 
 
-def _mark(x: Array, dtype: Any) -> Scalar:
+def _checksum(x: Array, dtype: Any) -> Scalar:
     flat = lax.stop_gradient(x).real.ravel().astype(dtype)
     return flat @ jnp.linspace(1, 2, flat.size, dtype=dtype)
 
 
-def _is_checked(axis: Hashable) -> bool:
+def _tracks_varying_axes(axis: Hashable) -> bool:
     return is_typed_as_varying(lax.axis_index(axis), (axis,))
 
 
 def _is_invariant(x: Array, axis: Hashable) -> bool:
-    return _is_checked(axis) and not is_typed_as_varying(x, (axis,))
+    return _tracks_varying_axes(axis) and not is_typed_as_varying(x, (axis,))

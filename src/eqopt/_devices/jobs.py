@@ -26,29 +26,40 @@ class Job(NamedTuple):
 
 
 def divided(jobs: Sequence[Job], mesh: Any) -> list[PyTree]:
-    """The stacked results of each job. A piece is computed whole, on one device."""
+    """The stacked results of each job. Each piece is computed whole, on one device."""
     shares = _shares(jobs, mesh.size)
-    kinds, kind_of_device = np.unique(shares, axis=0, return_inverse=True)
-    # Every device has as many seats for a job's pieces as the one that takes most.
-    seats = shares.max(axis=0)
-    is_taken = [(np.arange(x.max()) < x[:, None]).ravel() for x in shares.T]
+    # Devices with the same share of each job run the same branch of a `switch`.
+    distinct_shares, branch_of_device = np.unique(shares, axis=0, return_inverse=True)
+    # shard_map needs arrays of one shape on all devices, so each is padded to the largest share.
+    padded_lengths = shares.max(axis=0)
+    # For each job, which entries of its padded array hold a piece, device after device.
+    masks = [(np.arange(counts.max()) < counts[:, None]).ravel() for counts in shares.T]
 
-    def work(share: np.ndarray, commons: list, seated: list) -> list:
-        calls = (functools.partial(job.function, x) for job, x in zip(jobs, commons, strict=True))
-        return list(map(_on_first, calls, seated, share, seats))
+    def work(share: np.ndarray, commons: list, pieces: list) -> list:
+        results = []
+        for i, job in enumerate(jobs):
+            function = functools.partial(job.function, commons[i])
+            results.append(_on_first(function, pieces[i], share[i], padded_lengths[i]))
+        return results
 
-    def on_device(commons: list, seated: list) -> list:
-        kind = jnp.asarray(kind_of_device.ravel())[lax.axis_index(mesh.axis_names)]
-        return lax.switch(kind, [functools.partial(work, x) for x in kinds], commons, seated)
+    def on_device(commons: list, pieces: list) -> list:
+        branch = jnp.asarray(branch_of_device.ravel())[lax.axis_index(mesh.axis_names)]
+        branches = [functools.partial(work, share) for share in distinct_shares]
+        return lax.switch(branch, branches, commons, pieces)
 
-    def seat(job: Job, is_taken: np.ndarray) -> PyTree:
-        return _take(job.pieces, np.maximum(np.cumsum(is_taken) - 1, 0), job.length)
+    def padded(job: Job, mask: np.ndarray) -> PyTree:
+        # The padding repeats the piece before it.
+        return _take(job.pieces, np.maximum(np.cumsum(mask) - 1, 0), job.length)
+
+    def unpadded(results: PyTree, mask: np.ndarray) -> PyTree:
+        return _take(results, np.flatnonzero(mask), len(mask))
 
     split = P(mesh.axis_names)
-    results = jax.shard_map(
+    on_all_devices = jax.shard_map(
         on_device, mesh=mesh, in_specs=(P(), split), out_specs=split, check_vma=False
-    )([job.common for job in jobs], list(map(seat, jobs, is_taken)))
-    return [_take(x, np.flatnonzero(at), len(at)) for x, at in zip(results, is_taken, strict=True)]
+    )
+    results = on_all_devices([job.common for job in jobs], list(map(padded, jobs, masks)))
+    return list(map(unpadded, results, masks))
 
 
 def _shares(jobs: Sequence[Job], devices: int) -> Int[np.ndarray, "devices jobs"]:
@@ -61,13 +72,13 @@ def _shares(jobs: Sequence[Job], devices: int) -> Int[np.ndarray, "devices jobs"
     return shares
 
 
-def _on_first(function: Callable, pieces: PyTree, count: int, seats: int) -> PyTree:
-    """`function` of the first `count` pieces, and zeros for the other seats."""
+def _on_first(function: Callable, pieces: PyTree, count: int, padded_length: int) -> PyTree:
+    """`function` of the first `count` pieces, and zeros for the other padded_length."""
     if count == 0:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), pieces))
     results = jax.vmap(function)(jax.tree.map(lambda x: x[:count], pieces))
     return jax.tree.map(
-        lambda x: jnp.pad(x, [(0, seats - count)] + [(0, 0)] * (x.ndim - 1)), results
+        lambda x: jnp.pad(x, [(0, padded_length - count)] + [(0, 0)] * (x.ndim - 1)), results
     )
 
 

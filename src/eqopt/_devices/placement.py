@@ -77,9 +77,10 @@ def as_auto(function: Callable, mesh: Any, shardings: Any) -> Callable:
         return function
 
     def explicit_part(sharding: NamedSharding) -> P:
-        return P(
-            *(tuple(a for a in mesh_axes(e) if a in mesh.explicit_axes) for e in sharding.spec)
-        )
+        entries = []
+        for entry in sharding.spec:
+            entries.append(tuple(axis for axis in mesh_axes(entry) if axis in mesh.explicit_axes))
+        return P(*entries)
 
     def wrapped(*args: Any) -> Any:
         with use_abstract_mesh(mesh.abstract_mesh):

@@ -12,7 +12,6 @@ from .._math import (
     conjugate,
     is_half,
     is_traced,
-    noise,
     raise_if_any,
     rounding,
     select,
@@ -101,7 +100,7 @@ def randomly_rounded(component: Component, name: str, x: Array, purpose: str = "
     dtype = setup.trainable[name].dtype
     if not is_half(dtype):
         return x
-    salt = noise.salt(setup.storage.seed, component.count, purpose + name)
+    salt = setup.salt(component.count, purpose + name)
     return rounding.round_stochastically(x, dtype, salt)
 
 

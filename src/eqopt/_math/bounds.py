@@ -22,7 +22,12 @@ class Limits(NamedTuple):
 
 
 def clipped(params: Named, bounds: Bounds) -> Named:
-    return {n: _by_parts(jnp.clip, x, *bounds[n]) if n in bounds else x for n, x in params.items()}
+    """The parameters, moved to the nearest point within their bounds."""
+    result = dict(params)
+    for name, x in params.items():
+        if name in bounds:
+            result[name] = _by_parts(jnp.clip, x, *bounds[name])
+    return result
 
 
 def blocked(move: Array, x: Array, lower: Array, upper: Array) -> Bool[Array, "*shape"]:
@@ -36,10 +41,11 @@ def where_free(arrays: Named, move: Named, params: Named, bounds: Bounds) -> Nam
     def masked(x: Array, *place: Array) -> Array:
         return jnp.where(jnp.broadcast_to(blocked(*place), x.shape), 0, x)
 
-    return {
-        name: _by_parts(masked, x, move[name], params[name], *bounds[name]) if name in bounds else x
-        for name, x in arrays.items()
-    }
+    result = dict(arrays)
+    for name, x in arrays.items():
+        if name in bounds:
+            result[name] = _by_parts(masked, x, move[name], params[name], *bounds[name])
+    return result
 
 
 def free_gradient(grads: Named, params: Named, bounds: Bounds) -> Named:
@@ -69,4 +75,6 @@ def as_vectors(bounds: Bounds, params: Named) -> Limits:
 def _by_parts(function: Callable[..., Array], *arrays: Array) -> Array:
     if not is_complex(arrays[0].dtype):
         return function(*arrays)
-    return lax.complex(*(function(*map(part, arrays)) for part in (jnp.real, jnp.imag)))
+    real = function(*map(jnp.real, arrays))
+    imaginary = function(*map(jnp.imag, arrays))
+    return lax.complex(real, imaginary)

@@ -57,13 +57,14 @@ def run_if(
         return treedef.flatten_up_to(body(treedef.unflatten(leaves)))
 
     # Under shard_map, a loop's carry must vary across devices as its result does.
-    widened = [varying_like(x, jax.typeof(flag)) for x in leaves]
+    leaves = [varying_like(x, jax.typeof(flag)) for x in leaves]
     while True:
-        leaves, traced = widened, jax.make_jaxpr(skippable)(widened)
-        widened = list(map(varying_like, leaves, traced.out_avals))
-        if all(map(operator.is_, widened, leaves)):
+        traced = jax.make_jaxpr(skippable)(leaves)
+        retyped = list(map(varying_like, leaves, traced.out_avals))
+        if all(map(operator.is_, retyped, leaves)):
             break
-    selects = is_usual and _can_run_in_vain(traced.jaxpr)
+        leaves = retyped
+    selects = is_usual and _is_safe_to_run_always(traced.jaxpr)
     # All that the body closes over becomes an argument, as a custom derivative requires.
     return treedef.unflatten(_run_once_or_never(traced.jaxpr, selects, flag, traced.consts, leaves))
 
@@ -85,7 +86,7 @@ def varying_like(x: Any, aval: Any) -> Any:
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
-def _can_run_in_vain(jaxpr: Any) -> bool:
+def _is_safe_to_run_always(jaxpr: Any) -> bool:
     """Whether it is harmless on any input: it cannot print, raise or loop for ever."""
     names = {equation.primitive.name for equation in equations_on_accelerator(jaxpr)}
     return not jaxpr.effects and names.isdisjoint({"while", "pure_callback"})

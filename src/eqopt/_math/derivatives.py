@@ -21,7 +21,7 @@ VectorFunction: TypeAlias = Callable[[Vector], Vector]
 
 NO_REVERSE_MODE = (ValueError, NotImplementedError)
 """What JAX raises for a function that has no reverse-mode derivative."""
-NO_FORWARD_MODE = (TypeError, NotImplementedError)
+_NO_FORWARD_MODE = (TypeError, NotImplementedError)
 
 _PROBES = 16
 
@@ -49,7 +49,7 @@ def has_forward_mode(function: VectorFunction, x: Vector) -> bool:
         # Without the vmap, a custom_vjp would be refused only when it is compiled.
         return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(x[None])
 
-    return _traces(push, x, NO_FORWARD_MODE)
+    return _traces(push, x, _NO_FORWARD_MODE)
 
 
 def has_reverse_mode(function: VectorFunction, x: Vector) -> bool:

@@ -53,7 +53,9 @@ def heavy_ball(
 ) -> tuple[Tensor, Tensor]:
     """The update with classical or Nesterov momentum, and the new trace."""
     trace = update + decay * trace
-    return update + decay * trace if nesterov else trace, trace
+    if nesterov:
+        return update + decay * trace, trace
+    return trace, trace
 
 
 def with_decay(direction: Tensor, param: Tensor, weight_decay: Scalar, decays: bool) -> Tensor:

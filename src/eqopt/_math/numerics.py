@@ -15,7 +15,7 @@ from .control import landmark
 from .types import Count, Scalar, Tensor
 
 LARGEST_SMALL = 16384  # up to here, copying an array costs less than a kernel for it
-_FEWEST_COALESCED = 8
+_FEWEST_JOINED = 8
 
 
 def increment(count: Count) -> Count:
@@ -98,23 +98,23 @@ def times(scalar: Scalar, x: Tensor) -> Tensor:
 
 def squared_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
     """`(s, scale)`: the squared norm is `s / scale**2`, and both are finite for finite input."""
-    arrays = _coalesced(x.astype(working_dtype(x.dtype)) for x in arrays)
+    arrays = _with_small_ones_joined(x.astype(working_dtype(x.dtype)) for x in arrays)
     dtype = widest_real_dtype(x.dtype for x in arrays)
     info = jnp.finfo(dtype)
-    lift = 2.0 ** (info.maxexp * 5 // 8)
+    lift = 2.0 ** (info.maxexp * 5 // 8)  # brings squares that left the range back into it
 
-    def widened(x: Array) -> Array:
+    def in_common_dtype(x: Array) -> Array:
         complex_dtype = jnp.complex128 if dtype.itemsize > 4 else jnp.complex64
         return x.astype(complex_dtype if is_complex(x.dtype) else dtype)
 
-    squares = total(jnp.sum(abs2(widened(x))) for x in arrays)
+    squares = total(jnp.sum(abs2(in_common_dtype(x))) for x in arrays)
     in_range = (squares > float(info.tiny / info.eps**2)) & (squares < jnp.inf)
     scale = jnp.where(in_range, 1, jnp.where(squares > 1, 1 / lift, lift)).astype(dtype)
 
     def rescaled() -> Scalar:
         # Given a constant x, XLA would regroup the square around an infinite scale**2.
-        hidden = lax.optimization_barrier((arrays, scale))
-        return total(jnp.sum(abs2(widened(x) * hidden[1])) for x in hidden[0])
+        opaque_arrays, opaque_scale = lax.optimization_barrier((arrays, scale))
+        return total(jnp.sum(abs2(in_common_dtype(x) * opaque_scale)) for x in opaque_arrays)
 
     # Only gradients that overflowed or underflowed pay for a second pass.
     squares = lax.cond(in_range, lambda: squares, rescaled)
@@ -146,7 +146,7 @@ def with_global_norm_at_most(
 
 
 def all_finite(arrays: Iterable[Array]) -> Array:
-    flags = (jnp.all(jnp.isfinite(x)) for x in _coalesced(arrays))
+    flags = (jnp.all(jnp.isfinite(x)) for x in _with_small_ones_joined(arrays))
     return functools.reduce(operator.and_, flags, jnp.array(True))
 
 
@@ -171,7 +171,7 @@ def clip(x: Tensor, limit: Array | float) -> Tensor:
     return jnp.clip(x, -limit, limit)
 
 
-def _coalesced(arrays: Iterable[Array]) -> list[Array]:
+def _with_small_ones_joined(arrays: Iterable[Array]) -> list[Array]:
     """The same elements in fewer arrays, since a reduction over each is a kernel of its own."""
     small: dict[Any, list[Array]] = {}
     others = []
@@ -182,8 +182,8 @@ def _coalesced(arrays: Iterable[Array]) -> list[Array]:
         else:
             others.append(x)
     for group in small.values():
-        is_worth_it = len(group) >= _FEWEST_COALESCED
-        others += (
-            [lax.optimization_barrier(jnp.concatenate(group, axis=None))] if is_worth_it else group
-        )
+        if len(group) >= _FEWEST_JOINED:
+            others.append(lax.optimization_barrier(jnp.concatenate(group, axis=None)))
+        else:
+            others += group
     return others

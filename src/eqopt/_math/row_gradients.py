@@ -34,9 +34,13 @@ class _Carried:
     """Stands for the rows that the earlier iterations of a `scan` have added."""
 
 
+Terms = tuple[Rows | _Carried, ...] | None
+"""What an array is the sum of: `()` if it is all zeros, and `None` if that is not known."""
+
+
 class _Value(NamedTuple):
     array: Any
-    terms: tuple[Rows | _Carried, ...] | None = None  # what it is the sum of, if that is known
+    terms: Terms = None
 
 
 def with_row_gradients(
@@ -178,8 +182,6 @@ def _added_to(earlier: _Carried, value: _Value) -> list[Rows] | None:
 
 
 # Each rule gives the terms of a primitive's result, or None if they are not known.
-
-Terms = tuple[Rows | _Carried, ...] | None
 
 
 def _signed(indices: Array, length: int) -> Array:

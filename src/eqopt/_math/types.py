@@ -13,7 +13,7 @@ Named: TypeAlias = dict[str, Array]
 Slots: TypeAlias = dict[str, Array]
 """The state of one parameter, by slot."""
 
-State: TypeAlias = dict[str, dict[str, Any]]
+Buffers: TypeAlias = dict[str, dict[str, Any]]
 """The state of all parameters, by slot and then by name."""
 
 Tensor: TypeAlias = Inexact[Array, "*shape"]

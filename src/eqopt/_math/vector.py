@@ -1,5 +1,6 @@
 """Any tree of arrays as one real vector, for dense linear algebra."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -59,9 +60,10 @@ def matrix_of(linear: Callable[[Vector], Vector], like: Vector) -> Matrix:
     index = jnp.arange(like.size)
     if like.size <= _COLUMNS_AT_ONCE:
         return jax.vmap(linear)(jnp.asarray(np.eye(like.size), like.dtype)).T
-    # Whole batches, since `lax.map` would compile a remainder anew.
-    batches = -(-like.size // _COLUMNS_AT_ONCE)
-    padded = jnp.arange(batches * -(-like.size // batches)).reshape(batches, -1)
+    # Pad to batches of equal size, since `lax.map` would compile a shorter last one separately.
+    batches = math.ceil(like.size / _COLUMNS_AT_ONCE)
+    batch_size = math.ceil(like.size / batches)
+    padded = jnp.arange(batches * batch_size).reshape(batches, batch_size)
     return lax.map(jax.vmap(column), padded).reshape(padded.size, -1)[: like.size].T
 
 

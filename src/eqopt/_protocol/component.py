@@ -17,7 +17,7 @@ import wadler_lindig as wl
 from jaxtyping import Array
 
 from .._math import Count, Flag, Named, Scalar, Tensor, counted, is_traced, own_copy
-from .._math.types import State
+from .._math.types import Buffers
 from .._model.axes import Axes
 from .._model.parameter import Parameter
 from . import habits
@@ -66,7 +66,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
             a `lax.cond`, since there each one waits for the host.
     """
 
-    state: State = eqx.field(init=False, repr=False, default_factory=dict)
+    state: Buffers = eqx.field(init=False, repr=False, default_factory=dict)
     _setup: Setup | None = eqx.field(init=False, repr=False, default_factory=lambda: None)
 
     needs: ClassVar[tuple[Need, ...]] = ()

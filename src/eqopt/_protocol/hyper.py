@@ -109,8 +109,9 @@ class Domain:
         if self.optional and value is None:
             return
         if _is_schedule(value):
-            for level in value._levels() if hasattr(value, "_levels") else ():
-                self._check_range(f"The schedule for {label}", level)
+            if hasattr(value, "_levels"):  # a plain function cannot say which values it takes
+                for level in value._levels():
+                    self._check_range(f"The schedule for {label}", level)
             return
         if not is_real(value):
             fix = " It must be a number, not text: use float()." if isinstance(value, str) else ""
@@ -150,8 +151,11 @@ class Domain:
         info = jnp.finfo(x.dtype)
 
         def inside(bound: float | None, side: int) -> float | None:
-            gap = max(abs(bound or 0) * float(info.eps), float(info.tiny))
-            return None if bound is None else bound - side * gap
+            """The nearest number that an exclusive bound allows."""
+            if bound is None:
+                return None
+            gap = max(abs(bound) * float(info.eps), float(info.tiny))
+            return bound - side * gap
 
         x = jnp.clip(x, self.at_least, self.at_most)
         return jnp.clip(x, inside(self.above, side=-1), inside(self.below, side=1))

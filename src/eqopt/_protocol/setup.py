@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
 from .._devices.placement import Placement
-from .._math import Count, Named, Tree
+from .._math import Count, Named, Tree, noise
 from .._model.layout import Layout
 from .._model.parameter import Parameter
 from .._state.plan import Plan, Spec
@@ -92,6 +92,10 @@ class Setup:
         if name not in self.rows or jnp.shape(x)[:1] != self.parameters[name].shape[:1]:
             return x
         return jnp.take(x, self.rows[name], axis=0, mode="clip")
+
+    def salt(self, count: Count, label: str) -> UInt32[Array, ""]:
+        """The seed for stochastically rounding the array with this label, in one update."""
+        return noise.salt(self.storage.seed, count, label)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

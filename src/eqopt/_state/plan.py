@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from .._math import cast, is_inexact, is_traced
 from .._math.numerics import LARGEST_SMALL
-from .._math.types import State
+from .._math.types import Buffers
 from .codecs import CODECS, Codec, Held
 
 AxisMap: TypeAlias = tuple[int | None, ...]
@@ -104,7 +104,7 @@ class Plan:
                 found[f"{slot}/{key}"] = _outline(shape, spec.dtype, spec.codec)
         return found
 
-    def unpacked(self, state: State) -> dict[str, dict[str, Held]]:
+    def unpacked(self, state: Buffers) -> dict[str, dict[str, Held]]:
         """The slots by parameter and then by slot, still compressed."""
         found: dict[str, dict[str, Held]] = {name: {} for name in self.specs}
         for key, names in self.buffers.items():
@@ -115,9 +115,9 @@ class Plan:
                     found[name][slot] = row
         return found
 
-    def packed(self, by_name: dict[str, dict[str, Held]]) -> State:
+    def packed(self, by_name: dict[str, dict[str, Held]]) -> Buffers:
         """Undo `unpacked`."""
-        state: State = {}
+        state: Buffers = {}
         for key, names in self.buffers.items():
             for slot, spec in self.specs[names[0]].items():
                 rows = [by_name[name][slot] for name in names]
@@ -152,8 +152,8 @@ def recode(held: Held, spec: Spec) -> Held:
     if isinstance(held, Codec) and held.name == spec.codec:
         # Decoding and encoding again could round once more.
         # The codes stay as they are. Scales and the like take the slot's precision.
-        cast = jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
-        return dataclasses.replace(cast, codes=vars(held)["codes"])
+        converted = jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
+        return dataclasses.replace(converted, codes=vars(held)["codes"])
     return encode(decode(held, spec), spec)
 
 

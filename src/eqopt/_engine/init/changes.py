@@ -13,11 +13,41 @@ from ..._model.parameter import Parameter
 from ..._protocol.component import Component, setup_of
 from ..leaves import leaf_of
 
-Rows = Int[Array, " rows"]
+RowSources = Int[Array, " rows"]
 """For each new row, the old row that it continues, or -1 for a fresh one."""
 
 
-def new_names(old_names: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
+class ModelChanges:
+    """The differences between the models of an old optimizer and a new one.
+
+    Attributes:
+        new_name: The new name of each old parameter.
+        before: The old model's parameters, by their new names.
+        rows: The rows of each parameter that has grown or shrunk.
+        frozen: The parameters of the new model that do not train.
+        changed: The parameters that only one model has, or whose shape, dtype or rows differ.
+    """
+
+    def __init__(
+        self, old: Component, new: Component, rename: Mapping[str, str], rows: Mapping[str, Any]
+    ):
+        old_parameters, now = setup_of(old).parameters, setup_of(new).parameters
+        self.new_name = _new_names(old_parameters, rename)
+        self.before = {self.new_name[name]: x for name, x in old_parameters.items()}
+        self.rows: dict[str, RowSources] = {}
+        for name, given in rows.items():
+            self.rows[name] = _checked_rows(name, given, self.before.get(name), now.get(name))
+        self.frozen = setup_of(new).layout.untrained.keys()
+
+        differing = _outlines(self.before) ^ _outlines(now)
+        self.changed = {name for name, _, _ in differing} | self.rows.keys()
+
+
+def _outlines(parameters: Mapping[str, Parameter]) -> set[tuple]:
+    return {(name, x.shape, x.dtype) for name, x in parameters.items()}
+
+
+def _new_names(old_names: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
     """The new name of each old parameter. The longest prefix that fits is replaced."""
     found, used = {}, set()
     for name in old_names:
@@ -47,9 +77,14 @@ def _has_prefix(name: str, prefix: str) -> bool:
     return not cuts_a_word
 
 
-def checked_rows(name: str, rows: Any, before: Parameter | None, now: Parameter | None) -> Rows:
+def _checked_rows(
+    name: str, rows: Any, before: Parameter | None, now: Parameter | None
+) -> RowSources:
     if before is None or now is None or not (before.shape and now.shape):
-        raise ValueError(f"Carry's rows: {name!r} is not an array's new name in both models.")
+        raise ValueError(
+            f"Carry's rows: {name!r} must be an array with rows in both the old model and the new "
+            "one. If it was renamed, use its new name."
+        )
     rows, limit = jnp.asarray(rows), before.shape[0]
     has_form = is_whole(rows) and rows.dtype != bool and rows.shape == now.shape[:1]
     if not has_form or not (is_traced(rows) or np.all((rows >= -1) & (rows < limit))):
@@ -59,7 +94,7 @@ def checked_rows(name: str, rows: Any, before: Parameter | None, now: Parameter 
     return rows
 
 
-def with_rows(old: Array, fresh: Array, rows: Rows, axis: int) -> Array | None:
+def with_rows(old: Array, fresh: Array, rows: RowSources, axis: int) -> Array | None:
     """The rows of `old` along `axis`, and those of `fresh` for -1. None if the two do not fit."""
     if old.ndim != fresh.ndim:
         return None

@@ -34,7 +34,8 @@ from ..._protocol.setup import Setup
 from ..._state.plan import Plan
 from ..._state.storage import Storage
 from .. import checks, sharding, weights
-from ..step.context import Example, StepContext
+from ..step.context import StepContext
+from ..step.loss_context import Example
 from .carry import Carry, carried
 from .fingerprint import fingerprint_of
 from .slots import FreshSlots, holding, with_fresh_slots

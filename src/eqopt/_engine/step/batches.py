@@ -1,4 +1,4 @@
-"""Which parameters one call of a formula takes together, and how their arrays are joined."""
+"""Which parameters one call of a formula takes stack, and how their arrays are joined."""
 
 import functools
 import math
@@ -32,12 +32,12 @@ class Batch(NamedTuple):
 
     def join(self, arrays: list[Any]) -> Any:
         """One array for each parameter, as the call takes them."""
-        return _stacked(arrays) if self.is_pack else together(arrays)
+        return _stacked(arrays) if self.is_pack else stack(arrays)
 
     def split(self, array: Array) -> list[Array]:
         """Undo `join`."""
         length = len(self.names)
-        return _unstacked(array, length) if self.is_pack else apart(array, length)
+        return _unstacked(array, length) if self.is_pack else unstack(array, length)
 
 
 def batches_of(component: Component) -> list[Batch]:
@@ -69,36 +69,36 @@ def _merged(component: Component, batches: list[Batch], limit: float) -> list[Ba
     return kept + [Batch(names, names) for names in setup.plan.alike(singles)]
 
 
-def together(trees: list[Any]) -> Any:
+def stack(trees: list[Any]) -> Any:
     """The trees, stacked along a first axis. A single one stays as it is."""
     if len(trees) == 1:
         return trees[0]
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
 
 
-def apart(tree: Any, length: int) -> list[Any]:
-    """Undo `together`."""
+def unstack(tree: Any, length: int) -> list[Any]:
+    """Undo `stack`."""
     if length == 1:
         return [tree]
     leaves, treedef = jax.tree.flatten(tree)
-    unstack = _unstack if length >= _FEWEST_SLICED else jnp.unstack
-    columns = [unstack(leaf) for leaf in leaves]
+    rows_of = _unstack_in_one_kernel if length >= _FEWEST_SLICED else jnp.unstack
+    columns = [rows_of(leaf) for leaf in leaves]
     return [treedef.unflatten([column[row] for column in columns]) for row in range(length)]
 
 
 @landmark
 def _stacked(rows: list[Array]) -> Array:
     """The arrays of a pack. The kernel reads and writes them where they are."""
-    return together(rows)
+    return stack(rows)
 
 
 @functools.partial(landmark, static_argnums=1)
 def _unstacked(pack: Array, length: int) -> list[Array]:
-    return apart(pack, length)
+    return unstack(pack, length)
 
 
 @jax.custom_jvp
-def _unstack(x: Array) -> list[Array]:
+def _unstack_in_one_kernel(x: Array) -> list[Array]:
     """`jnp.unstack`, in one kernel where XLA's CPU back end would compile one for each row.
 
     Rows share a kernel if their indices are its arguments. XLA would fold a scalar into it,
@@ -112,9 +112,11 @@ def _unstack(x: Array) -> list[Array]:
     return per_platform(cpu=by_index, accelerator=lambda: list(jnp.unstack(x)))
 
 
-@_unstack.defjvp
+@_unstack_in_one_kernel.defjvp
 def _unstack_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[list[Array], list[Array]]:
-    return _unstack(*primals), list(jnp.unstack(*tangents))  # whose transpose is one stack
+    return _unstack_in_one_kernel(*primals), list(
+        jnp.unstack(*tangents)
+    )  # whose transpose is one stack
 
 
 @jax.jit

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,31 +17,27 @@ from ..._math import (
     all_finite,
     increment,
     is_traced,
-    noise,
     run_if,
     times,
     widened,
     widest_real_dtype,
 )
 from ..._math.bounds import Bounds
-from ..._math.derivatives import Term
 from ..._model.parameter import Parameter
 from ..._model.paths import Flat, Structure
 from ..._protocol.component import AnyComponent, Component, Outcome, setup_of
-from ..._protocol.context import Context, Formula
+from ..._protocol.context import Formula
 from ..._protocol.fields import altered
 from ..._protocol.hooks import overrides, promises
 from ..._protocol.leaf import Leaf
 from ..._protocol.nesting import children, having, tags_of
 from ..._protocol.settings import Kind, kind_of, scheduled
-from ..._protocol.tags import Need
 from ..._state.plan import decode, encode
 from .. import weights
 from ..leaves import leaf_of
-from ..variables import write_model
-from .objective import Objective, averaged_over
-from .returns import Run, checked_arrays
-from .walk import walk
+from .loop import for_each_parameter
+from .loss_context import LossContext
+from .returns import StateChange, checked_arrays
 
 
 def mixed_dtypes() -> Any:
@@ -49,54 +45,33 @@ def mixed_dtypes() -> Any:
     return jax.numpy_dtype_promotion("standard")
 
 
-class Example(NamedTuple):
-    """What `init` was given: the model, and example arguments of the loss."""
-
-    model: Flat
-    args: tuple[Any, ...]
-
-
 @dataclasses.dataclass(frozen=True)
-class StepContext(Context):
+class StepContext(LossContext):
     """`Context` documents the methods that hooks use. These attributes are the engine's own.
 
     Attributes:
-        component: The component whose hook is running.
         schedule_step: What its schedules see. For a transform, that is the count of the
             optimizer around it.
         structure: That of the user's model.
         grads: The gradients that the hook took.
-        params: The parameters that the hook took.
         update_number: That of the update under way, from 1, while it is not yet counted.
         common_rate: A factor on all learning rates.
-        loss_value: The loss, if it is known.
-        loss_grads: The gradient of that loss, whatever wrappers have since made of it.
-        objective: The loss as a function, within `descend`.
         initialise: Implements `ctx.init`, within `init`.
-        replicas: The named axes over which the loss is averaged.
-        example: The model and the arguments that `init` was given, within `init`.
-        runs: What `ctx.run` and `ctx.map` have returned, so that a hook cannot drop it unnoticed.
+        state_changes: What `ctx.run` and `ctx.map` have returned, to check that the hook keeps it.
     """
 
-    component: Component
     schedule_step: Count
     structure: Structure | None = None
     _: dataclasses.KW_ONLY
     grads: Named = dataclasses.field(default_factory=dict)
-    params: Any = None
     update_number: Any = None
     common_rate: Scalar | None = None
-    loss_value: Scalar | None = None
-    loss_grads: Named = dataclasses.field(default_factory=dict)
-    objective: Objective | None = None
     initialise: Callable[..., Any] | None = None
-    replicas: tuple[Hashable, ...] = ()
-    example: Example | None = None
-    runs: list[Run] = dataclasses.field(default_factory=list)
+    state_changes: list[StateChange] = dataclasses.field(default_factory=list)
 
     def for_hook(self, component: Component, **changes: Any) -> Self:
         """The context of a component within this one."""
-        changes = {"update_number": None, "runs": [], "when": True} | changes
+        changes = {"update_number": None, "state_changes": [], "when": True} | changes
         step = self._step_of(component)
         return dataclasses.replace(self, component=component, schedule_step=step, **changes)
 
@@ -119,9 +94,9 @@ class StepContext(Context):
             bounds = {**advice.bounds, **ctx.bounds}
             ctx = dataclasses.replace(ctx, bounds=bounds, units=advice.units)
         if ctx.objective is not None and {"searches", "loss"} <= tags_of(component):
-            # A search evaluates the loss in several places, which can share one trace.
-            is_compiling = is_traced((ctx.loss_value, ctx.params, component))
-            if is_compiling:
+            # A line search evaluates the loss in several places, which can share one trace.
+            is_tracing = is_traced((ctx.loss_value, ctx.params, component))
+            if is_tracing:
                 ctx = dataclasses.replace(ctx, objective=ctx.objective.traced_once())
         return ctx
 
@@ -154,7 +129,7 @@ class StepContext(Context):
         else:
             outcome = ctx._advance_if(when, inner, grads, params)
         if outcome.component is not inner:
-            self.runs.append(Run(inner, outcome.component, outcome.applied))
+            self.state_changes.append(StateChange(inner, outcome.component, outcome.applied))
         return outcome
 
     def map(
@@ -167,12 +142,12 @@ class StepContext(Context):
         def update(carry: tuple) -> tuple:
             arrays, state = carry
             count = self._count_of(part)
-            return walk(altered(part, state=state), formula, (arrays, *others), count)
+            return for_each_parameter(altered(part, state=state), formula, (arrays, *others), count)
 
         arrays, state = run_if(when, update, (setup_of(part).pick(first), part.state))
         pairs = zip(jax.tree.leaves(state), jax.tree.leaves(part.state), strict=True)
         if when is True and any(new is not old for new, old in pairs):
-            self.runs.append(Run(part.state, state, True))
+            self.state_changes.append(StateChange(part.state, state, True))
         return arrays, altered(part, state=state)
 
     def slot(self, part: Any, slot: str) -> Named:
@@ -191,7 +166,7 @@ class StepContext(Context):
                 if spec is None:
                     raise TypeError(f"{type(part).__name__} has no slot {slot} for {name}.")
                 if spec.codec:
-                    salt = noise.salt(setup.storage.seed, self._count_of(part), f"{slot}/{name}")
+                    salt = setup.salt(self._count_of(part), f"{slot}/{name}")
                 held[name][slot] = encode(array, spec, salt)
         return altered(part, state=setup.plan.packed(held))
 
@@ -215,57 +190,6 @@ class StepContext(Context):
         if kind_of(inner) is not Kind.RULE or self.common_rate is None or learning_rate is None:
             return now
         return altered(now, learning_rate=times(self.common_rate, learning_rate))
-
-    @property
-    def value(self) -> Scalar:
-        self._require("value", "loss", "residuals")
-        assert self.loss_value is not None
-        return self.loss_value
-
-    def loss(self, params: Named) -> Scalar:
-        return self._objective_for("loss", "residuals").value(params)
-
-    def value_and_grad(
-        self, params: Named | None = None, *, known: tuple[Scalar, Named] | None = None
-    ) -> tuple[Scalar, Named]:
-        objective = self._objective_for("loss", "residuals")
-        if params is None:
-            return self.value, self.loss_grads
-        if known is None:
-            return objective.value_and_grad(params)
-        return objective.with_derivatives(known, params)
-
-    def hvp(self, vector: Named) -> Named:
-        objective = self._objective_for("hvp", "loss")
-
-        def gradient(params: Named) -> Named:
-            return objective.value_and_grad(params)[1]
-
-        vector = {name: jnp.asarray(vector[name], x.dtype) for name, x in self.params.items()}
-        _, product = jax.jvp(gradient, (self.params,), (vector,))
-        return product
-
-    def residuals(self, params: Named) -> PyTree:
-        return self._objective_for("residuals").residuals(params)
-
-    def residual_terms(self) -> list[Term]:
-        return self._objective_for("residuals").residual_terms()
-
-    def call(self, function: Callable[..., PyTree], params: Named) -> PyTree:
-        if self.example is None:
-            objective = self._objective_for("loss")
-            return averaged_over(self.replicas, objective.on_named(function))(params)
-        layout = setup_of(self.component).layout
-        model = write_model(layout, self.example.model, weights.nearest_params(layout, params))
-        return function(model, *self.example.args)
-
-    def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:
-        objective = self._objective_for("loss").with_squares(residuals)
-        return dataclasses.replace(self, objective=objective)
-
-    @property
-    def loss_scale(self) -> Scalar | None:
-        return None if self.objective is None else self.objective.scale
 
     def rounded(
         self, params: Named, how: Literal["nearest", "stochastic", "kept"] = "nearest"
@@ -308,7 +232,7 @@ class StepContext(Context):
         return self.initialise(inner, names)
 
     def _advance_if(self, flag: Flag, inner: Component, grads: Named, params: Named) -> Outcome:
-        """Run `inner` only if `flag` is set. Every skipped step is skipped here."""
+        """StateChange `inner` only if `flag` is set. Every skipped step is skipped here."""
         is_transform = kind_of(inner) is Kind.TRANSFORM
 
         def advance(before: Outcome) -> Outcome:
@@ -352,16 +276,6 @@ class StepContext(Context):
 
     def _count_of(self, component: Component) -> Count:
         return component.count if self.update_number is None else self.update_number
-
-    def _require(self, *needs: Need) -> None:
-        if not having(self.component, *needs):
-            name = type(self.component).__name__
-            raise TypeError(f'{name} must declare needs = ("{needs[0]}",).')
-
-    def _objective_for(self, *needs: Need) -> Objective:
-        self._require(*needs)
-        assert self.objective is not None
-        return self.objective
 
     def _check_inputs_of_search(self, inner: Component, grads: Named, params: Named) -> None:
         searches = having(inner, "searches")

@@ -14,7 +14,7 @@ from ..._protocol.fields import altered
 from ..._protocol.leaf import Leaf
 from ..._protocol.nesting import map_components
 from ..._protocol.settings import scheduled
-from .walk import walk
+from .loop import for_each_parameter
 
 
 def with_current_copies(outermost: AnyComponent, params: Named) -> AnyComponent:
@@ -23,7 +23,7 @@ def with_current_copies(outermost: AnyComponent, params: Named) -> AnyComponent:
         if not slots:
             return component
         now = scheduled(component, jnp.zeros((), jnp.int32))
-        _, state = walk(now, _restart_if_new, (params,), component.count, slots=slots)
+        _, state = for_each_parameter(now, _restart_if_new, (params,), component.count, slots=slots)
         return altered(component, state=state)
 
     return map_components(outermost, refresh)

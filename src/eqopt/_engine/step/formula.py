@@ -4,8 +4,10 @@
 and for compressed slots. Each runs under jit, so parameters that look alike share one trace.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +24,21 @@ from ..._protocol.state_types import violations
 from ..._state.codecs import Held
 from ..._state.plan import Spec, decode, encode
 
-NAME = "<parameter>"
+_NAME = "<parameter>"
 """Stands for the parameter's name in errors. A real name would keep traces from being shared."""
 
 
-class BrokenFormulaError(TypeError):
-    """A formula broke the protocol. The walk puts the parameter's name in place of `NAME`."""
+class _BrokenFormulaError(TypeError):
+    """A formula broke the protocol. The walk puts the parameter's name in place of `_NAME`."""
+
+
+@contextlib.contextmanager
+def naming(parameter: str) -> Iterator[None]:
+    """Put a parameter's name into any `_BrokenFormulaError` that is raised within."""
+    try:
+        yield
+    except _BrokenFormulaError as error:
+        raise TypeError(str(error).replace(_NAME, parameter)) from None
 
 
 class Call(NamedTuple):
@@ -125,9 +136,9 @@ def _call_by_layer(formula: Formula, call: Call, arguments: Arguments, factor: A
     layers, shape = factor.shape[axis], leaf.axes.shape
     slot_axis = {slot: spec.axes.index(axis) for slot, spec in call.specs if axis in spec.axes}
     if axis not in leaf.axes.stack or len(slot_axis) < len(state):
-        raise BrokenFormulaError(
+        raise _BrokenFormulaError(
             f"{type(arguments.component).__name__} is not elementwise, so the learning rate of "
-            f"{NAME} may vary only along stack axes, which each slot must have too. Declare them "
+            f"{_NAME} may vary only along stack axes, which each slot must have too. Declare them "
             "with init(model, axes=...)."
         )
 
@@ -156,17 +167,17 @@ def _call_by_layer(formula: Formula, call: Call, arguments: Arguments, factor: A
 def _check(method: str, state_type: Any, array: Array, state: Slots, returned: Any) -> None:
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     if not is_pair or not isinstance(returned[1], dict):
-        raise BrokenFormulaError(f"{method} must return a pair: an array and a dict of slots.")
+        raise _BrokenFormulaError(f"{method} must return a pair: an array and a dict of slots.")
     new_array, new_state = returned
 
     def labelled(array: Any, state: dict) -> dict[str, Any]:
-        return {NAME: array} | {f"{slot}/{NAME}": x for slot, x in state.items()}
+        return {_NAME: array} | {f"{slot}/{_NAME}": x for slot, x in state.items()}
 
-    problems = [f"{NAME}: {line}" for line in violations(state_type, array, new_state)]
+    problems = [f"{_NAME}: {line}" for line in violations(state_type, array, new_state)]
     problems += differences(labelled(array, state), labelled(new_array, new_state))
     raise_if_any(
         f"{method} returned something unlike what it took",
         problems,
         "Return the slots that init_leaf made, and keep every shape and dtype.",
-        error=BrokenFormulaError,
+        error=_BrokenFormulaError,
     )

@@ -236,7 +236,9 @@ def with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:
         raise TypeError("With has_aux=True the loss must come as a pair, (loss, aux).")
     if is_pair and not has_aux:
         raise TypeError("The loss came as a pair. Pass has_aux=True if that is (loss, aux).")
-    return tuple(returned) if has_aux else (returned, None)
+    if has_aux:
+        return tuple(returned)
+    return returned, None
 
 
 @eqx.filter_custom_jvp

@@ -57,7 +57,7 @@ def run_phases(
         objective=objective,
     )
 
-    grads = _settle_gradient(optimizer, grads, params, ctx)
+    grads = _determine_gradient(optimizer, grads, params, ctx)
     params, optimizer, applied = optimizer._advance(ctx.for_update(optimizer, grads, params))
     optimizer = _record(optimizer, params, applied, ctx)
     return weights.stored_params(optimizer, params, stored, applied)
@@ -75,7 +75,7 @@ def run_transform(
         transform = with_current_copies(transform, params)
     ctx = StepContext(transform, transform.count, structure)
     if params is not None:
-        grads = _settle_gradient(transform, grads, params, ctx)
+        grads = _determine_gradient(transform, grads, params, ctx)
     grads, transform, _ = transform._advance(ctx.for_update(transform, grads, params))
     if params is not None:
         transform = _record(transform, params, True, ctx)
@@ -91,7 +91,9 @@ def loss_scale(outermost: Component) -> Scalar | None:
     return None
 
 
-def _settle_gradient(component: Component, grads: Named, params: Named, ctx: StepContext) -> Named:
+def _determine_gradient(
+    component: Component, grads: Named, params: Named, ctx: StepContext
+) -> Named:
     """The first phase, outermost first."""
     if overrides(component, "gradient"):
         setup = setup_of(component)
@@ -101,7 +103,7 @@ def _settle_gradient(component: Component, grads: Named, params: Named, ctx: Ste
             returned = now.gradient(ctx.grads, ctx.params, ctx)
         grads = grads | checked_arrays(component, "gradient", returned, ctx.grads)
     for child in children(component).values():
-        grads = _settle_gradient(child, grads, params, ctx)
+        grads = _determine_gradient(child, grads, params, ctx)
     return grads
 
 
@@ -120,4 +122,4 @@ def _record(
         now = scheduled_at(component, jnp.maximum(component.count - 1, 0))
     with mixed_dtypes():
         returned = now.record(setup_of(component).pick(params), applied, ctx)
-    return checked_state(component, "record", returned, ctx.runs)
+    return checked_state(component, "record", returned, ctx.state_changes)

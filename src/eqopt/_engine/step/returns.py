@@ -15,7 +15,7 @@ from ..._protocol.fields import altered, tracked_keys
 from ..._protocol.nesting import children, map_children
 
 
-class Run(NamedTuple):
+class StateChange(NamedTuple):
     """A component, or a component's slots, before and after `ctx.run` or `ctx.map`."""
 
     before: Any
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     applied: Flag
 
 
-class Applied(NamedTuple):
+class ApplyResult(NamedTuple):
     """What `apply` returned, checked."""
 
     arrays: Named
@@ -31,15 +31,17 @@ class Applied(NamedTuple):
     applied: Flag | None  # None if it did not say whether it made an update
 
 
-def checked_apply(component: Component, returned: Any, like: Named, runs: list[Run]) -> Applied:
+def checked_apply(
+    component: Component, returned: Any, like: Named, state_changes: list[StateChange]
+) -> ApplyResult:
     """Check the two or three values of `apply`. Its arrays must be shaped `like` those it took."""
     if not (isinstance(returned, tuple) and len(returned) in (2, 3)):
         raise TypeError(
             f"{_method(component, 'apply')} must return a pair: a dict of arrays and the optimizer."
         )
     arrays = checked_arrays(component, "apply", returned[0], like)
-    new = checked_state(component, "apply", returned[1], runs)
-    return Applied(arrays, new, returned[2] if len(returned) == 3 else None)
+    new = checked_state(component, "apply", returned[1], state_changes)
+    return ApplyResult(arrays, new, returned[2] if len(returned) == 3 else None)
 
 
 def checked_arrays(component: Component, hook: str, returned: object, like: Named) -> Named:
@@ -58,7 +60,7 @@ def checked_arrays(component: Component, hook: str, returned: object, like: Name
 
 
 def checked_state(
-    component: AnyComponent, hook: str, returned: Any, runs: Iterable[Run] = ()
+    component: AnyComponent, hook: str, returned: Any, state_changes: Iterable[StateChange] = ()
 ) -> AnyComponent:
     """`component` with the state of the copy that a hook returned, but its own schedules."""
     method = _method(component, hook)
@@ -68,7 +70,7 @@ def checked_state(
     if inner.keys() != children(component).keys():
         raise TypeError(f"{method} must keep the optimizers within it, as ctx.run returns them.")
     kept = returned.state, *inner.values()
-    if any(run.before is x for run in runs for x in kept):
+    if any(change.before is x for change in state_changes for x in kept):
         raise TypeError(
             f"{method} dropped the state that ctx.run or ctx.map returned. Keep it, as in "
             "params, opt = ctx.map(self, ...) and opt.evolve(inner=inner)."

@@ -19,41 +19,41 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ..._math import Scalar, Tree, is_inexact_array, times, total, widened
-from .arguments import Pieces
-from .programs import Program
-from .tracing import Returned, Trace
+from .arguments import Run
+from .loss_jaxpr import LossJaxpr
+from .tracing import LossOutputs, Trace
 
 
-class Microbatch(NamedTuple):
+class _Microbatch(NamedTuple):
     """One micro-batch, or a run of them along a first axis."""
 
     arrays: list[Array]
     share: Float[Array, "*count"]  # of the whole loss
-    counts: Bool[Array, "*count"] | None  # whether that is not 0, if it can be
+    has_weight: Bool[Array, "*count"] | None  # whether that is not 0, if it can be
 
 
-class Shared(NamedTuple):
+class _Shared(NamedTuple):
     """What all micro-batches get."""
 
     constants: list[Array]
     first_states: list
 
 
-class Inputs(NamedTuple):
+class _Inputs(NamedTuple):
     """All that the loss depends on. It also holds gradients, and flags for its arrays."""
 
-    shared: Shared
-    runs: list[Microbatch]
+    shared: _Shared
+    runs: list[_Microbatch]
 
 
-class Extras(NamedTuple):
+class _Extras(NamedTuple):
     aux: list[list[Array]]  # for each run, the arrays of its micro-batches, stacked
     states: list
 
 
 class Outputs(NamedTuple):
     value: Scalar
-    extras: Extras
+    extras: _Extras
 
 
 class _Carry(NamedTuple):
@@ -63,40 +63,40 @@ class _Carry(NamedTuple):
 
 
 def accumulate(
-    traces: list[Trace], runs: list[Pieces], shares: list[Array], is_weighted: bool
+    traces: list[Trace], runs: list[Run], shares: list[Array], is_weighted: bool
 ) -> Outputs:
     # An array that both traces use is passed once, so that its gradient has one sum.
     constants = {id(x): x for trace in traces for x in trace.shared}
     position = {key: i for i, key in enumerate(constants)}
-    programs = []
+    jaxprs = []
     for trace in traces:
         positions = [position[id(x)] for x in trace.shared]
-        programs.append(Program(trace.jaxpr, positions, jax.tree.structure(trace.outline)))
+        jaxprs.append(LossJaxpr(trace.jaxpr, positions, jax.tree.structure(trace.outline)))
     microbatches = [
-        Microbatch(run.arrays, share, share != 0 if is_weighted else None)
+        _Microbatch(run.arrays, share, share != 0 if is_weighted else None)
         for run, share in zip(runs, shares, strict=True)
     ]
-    inputs = Inputs(Shared(list(constants.values()), traces[0].states), microbatches)
-    return jax.jit(functools.partial(_accumulate, programs))(inputs)
+    inputs = _Inputs(_Shared(list(constants.values()), traces[0].states), microbatches)
+    return jax.jit(functools.partial(_accumulate, jaxprs))(inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _accumulate(programs: list[Program], inputs: Inputs) -> Outputs:
-    return _loop(programs, inputs, _nothing_of(inputs))[0]
+def _accumulate(jaxprs: list[LossJaxpr], inputs: _Inputs) -> Outputs:
+    return _loop(jaxprs, inputs, _nothing_of(inputs))[0]
 
 
 @functools.partial(_accumulate.defjvp, symbolic_zeros=True)
-def _differentiate(programs: list[Program], primals: tuple, tangents: tuple) -> tuple:
+def _differentiate(jaxprs: list[LossJaxpr], primals: tuple, tangents: tuple) -> tuple:
     (inputs,), (tangent,) = primals, tangents
     varies = jax.tree.map(_is_nonzero, tangent)
     tangent = eqx.filter(tangent, varies)
 
-    if not _can_gather(programs, eqx.filter(inputs, varies)):
-        return _jvp_of_loop(programs, inputs, varies, tangent)
+    if not _can_accumulate(jaxprs, eqx.filter(inputs, varies)):
+        return _jvp_of_loop(jaxprs, inputs, varies, tangent)
     try:
-        outputs, gradient = _loop(programs, inputs, varies)
+        outputs, gradient = _loop(jaxprs, inputs, varies)
     except ValueError:  # the loss has only forward mode, as it does with a `while_loop`
-        return _jvp_of_loop(programs, inputs, varies, tangent)
+        return _jvp_of_loop(jaxprs, inputs, varies, tangent)
 
     products = jax.tree.map(lambda g, t: jnp.sum((g * t.astype(g.dtype)).real), gradient, tangent)
     of_value = total(jax.tree.leaves(products)).astype(outputs.value.dtype)
@@ -104,8 +104,8 @@ def _differentiate(programs: list[Program], primals: tuple, tangents: tuple) -> 
     if any(map(is_inexact_array, jax.tree.leaves(outputs.extras))):
 
         @jax.checkpoint  # so that it costs nothing, unless `aux` itself is differentiated
-        def of_floats(tangent: Inputs) -> Extras:
-            _, derivative = _jvp_of_loop([x.silenced() for x in programs], inputs, varies, tangent)
+        def of_floats(tangent: _Inputs) -> _Extras:
+            _, derivative = _jvp_of_loop([x.silenced() for x in jaxprs], inputs, varies, tangent)
             return eqx.filter(derivative.extras, is_inexact_array)
 
         of_extras = eqx.combine(of_floats(tangent), of_extras)
@@ -113,12 +113,12 @@ def _differentiate(programs: list[Program], primals: tuple, tangents: tuple) -> 
 
 
 def _jvp_of_loop(
-    programs: list[Program], inputs: Inputs, varies: Inputs, tangent: Inputs
+    jaxprs: list[LossJaxpr], inputs: _Inputs, varies: _Inputs, tangent: _Inputs
 ) -> tuple[Outputs, Outputs]:
     """The derivative as JAX takes it. In reverse mode, each micro-batch runs forward again."""
 
-    def loop(wide: Inputs) -> Outputs:
-        return _loop(programs, eqx.combine(wide, inputs), _nothing_of(inputs), like=inputs)[0]
+    def loop(wide: _Inputs) -> Outputs:
+        return _loop(jaxprs, eqx.combine(wide, inputs), _nothing_of(inputs), like=inputs)[0]
 
     # JAX sums the gradient of a loop's constant in that constant's dtype.
     wide, wide_tangent = jax.tree.map(widened, (eqx.filter(inputs, varies), tangent))
@@ -126,8 +126,8 @@ def _jvp_of_loop(
 
 
 def _loop(
-    programs: list[Program], inputs: Inputs, wanted: Inputs, like: Inputs | None = None
-) -> tuple[Outputs, Inputs]:
+    jaxprs: list[LossJaxpr], inputs: _Inputs, wanted: _Inputs, like: _Inputs | None = None
+) -> tuple[Outputs, _Inputs]:
     """The outputs, and the gradient of the `wanted` inputs, with `None` for the others.
 
     The loss gets each input in the dtype that it has in `like`.
@@ -138,25 +138,25 @@ def _loop(
     )
     carry = _Carry(jnp.array(True), lax.stop_gradient(like.shared.first_states), zeros)
     values, aux, gradients = [], [], []
-    for i, program in enumerate(programs):
-        loss = functools.partial(_share_of_loss, program, _dtypes((like.shared, like.runs[i])))
+    for i, loss_jaxpr in enumerate(jaxprs):
+        loss = functools.partial(_share_of_loss, loss_jaxpr, _dtypes((like.shared, like.runs[i])))
         step = functools.partial(_step, loss, inputs.shared, (wanted.shared, wanted.runs[i]))
         step = jax.checkpoint(step, prevent_cse=False)
         carry, (own_values, own_aux, own_gradient) = lax.scan(step, carry, inputs.runs[i])
         values.append(jnp.sum(own_values))
         aux.append(own_aux)
         gradients.append(own_gradient)
-    return Outputs(total(values), Extras(aux, carry.states)), Inputs(carry.gradient, gradients)
+    return Outputs(total(values), _Extras(aux, carry.states)), _Inputs(carry.gradient, gradients)
 
 
 def _step(
-    loss: Callable[..., tuple[Scalar, Returned]],
-    shared: Shared,
-    wanted: tuple[Shared, Microbatch],
+    loss: Callable[..., tuple[Scalar, LossOutputs]],
+    shared: _Shared,
+    wanted: tuple[_Shared, _Microbatch],
     carry: _Carry,
-    microbatch: Microbatch,
+    microbatch: _Microbatch,
 ) -> tuple[_Carry, tuple]:
-    def of_wanted(variables: tuple) -> tuple[Scalar, Returned]:
+    def of_wanted(variables: tuple) -> tuple[Scalar, LossOutputs]:
         return loss(carry, *eqx.combine(variables, (shared, microbatch)))
 
     variables = eqx.filter((shared, microbatch), wanted)
@@ -165,21 +165,21 @@ def _step(
     else:
         (value, returned), gradient = of_wanted(variables), variables
     of_shared, of_microbatch = jax.tree.map(widened, gradient)
-    gathered = jax.tree.map(jnp.add, carry.gradient, of_shared)
-    return _Carry(jnp.array(False), returned.states, gathered), (value, returned.aux, of_microbatch)
+    summed = jax.tree.map(jnp.add, carry.gradient, of_shared)
+    return _Carry(jnp.array(False), returned.states, summed), (value, returned.aux, of_microbatch)
 
 
 def _share_of_loss(
-    program: Program, dtypes: PyTree, carry: _Carry, shared: Shared, microbatch: Microbatch
-) -> tuple[Scalar, Returned]:
-    counts = microbatch.counts
+    loss_jaxpr: LossJaxpr, dtypes: PyTree, carry: _Carry, shared: _Shared, microbatch: _Microbatch
+) -> tuple[Scalar, LossOutputs]:
+    has_weight = microbatch.has_weight
 
     def prepared(x: Array, dtype: Any) -> Array:
         if not is_inexact_array(x):
             return x
-        if counts is not None and _varying(jax.typeof(counts)) <= _varying(jax.typeof(x)):
+        if has_weight is not None and _varying(jax.typeof(has_weight)) <= _varying(jax.typeof(x)):
             # The derivatives of a micro-batch of weight 0 may be NaN, so they are cut off here.
-            x = jnp.where(counts, x, lax.stop_gradient(x))
+            x = jnp.where(has_weight, x, lax.stop_gradient(x))
         return x if x.dtype == dtype else x.astype(dtype)
 
     shared, microbatch = jax.tree.map(prepared, (shared, microbatch), dtypes)
@@ -187,23 +187,23 @@ def _share_of_loss(
     choose = functools.partial(jnp.where, carry.is_first)
     states = jax.tree.map(choose, shared.first_states, lax.stop_gradient(carry.states))
 
-    constants = [shared.constants[i] for i in program.constants]
-    leaves = eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves((microbatch.arrays, states)))
-    returned = program.structure.unflatten(leaves)
-    loss = returned.loss if counts is None else jnp.where(counts, returned.loss, 0)
+    constants = [shared.constants[i] for i in loss_jaxpr.constants]
+    leaves = eval_jaxpr(loss_jaxpr.jaxpr, constants, *jax.tree.leaves((microbatch.arrays, states)))
+    returned = loss_jaxpr.structure.unflatten(leaves)
+    loss = returned.loss if has_weight is None else jnp.where(has_weight, returned.loss, 0)
     return times(microbatch.share, widened(loss)), returned
 
 
-def _can_gather(programs: list[Program], variables: Inputs) -> bool:
+def _can_accumulate(jaxprs: list[LossJaxpr], variables: _Inputs) -> bool:
     """Whether the gradient can be taken before the cotangent of the loss is known."""
     arrays = jax.tree.leaves(variables)
     # In float16 it could underflow, unless the loss scale comes first.
-    if any(x.dtype == jnp.float16 for x in arrays) or any(x.uses_float16() for x in programs):
+    if any(x.dtype == jnp.float16 for x in arrays) or any(x.uses_float16() for x in jaxprs):
         return False
     # Across devices it would mix the gradients of losses whose cotangents may differ.
-    loss = programs[0].jaxpr.outvars[0].aval
+    loss = jaxprs[0].jaxpr.outvars[0].aval
     is_own = all(_varying(jax.typeof(x)) == _varying(loss) for x in arrays)
-    return is_own and not any(x.has_collectives() for x in programs)
+    return is_own and not any(x.has_collectives() for x in jaxprs)
 
 
 def _varying(aval: Any) -> frozenset:

@@ -18,7 +18,7 @@ from ..._math import is_array, show
 from ..._math.lists import is_list_of_numbers
 
 
-class Pieces(NamedTuple):
+class Run(NamedTuple):
     """A run of `count` micro-batches of one `size`. Each array's first axis runs over them."""
 
     arrays: list[Array]
@@ -52,7 +52,8 @@ class Arguments:
         for i, ((path, _), leaf, axis) in enumerate(zip(found, self._leaves, axes, strict=True)):
             if not is_array(leaf) or _is_text(leaf):
                 continue
-            name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            root = "args" if path[0].idx == 0 else "kwargs"
+            name = root + jax.tree_util.keystr(path[1:])
             if axis is not None and leaf.ndim > 0:
                 self._batch_axes[i] = _checked_axis(name, leaf, axis)
                 lengths[name] = leaf.shape[axis]
@@ -67,18 +68,18 @@ class Arguments:
         self.length = _common_length(lengths)
         self.states = [self._leaves[i] for i in self._states]
 
-    def cut(self, size: int) -> list[Pieces]:
+    def cut(self, size: int) -> list[Run]:
         """The full micro-batches, and then the shorter last one if there is one."""
         size = min(size, self.length)
         full, left_over = divmod(self.length, size)
         keys = [_split(self._leaves[i], full + (left_over > 0)) for i in self._keys]
 
-        def run(first: int, count: int, own_size: int) -> Pieces:
+        def run(first: int, count: int, own_size: int) -> Run:
             arrays = [
                 stacked_slices(self._leaves[i], axis, first * size, count, own_size)
                 for i, axis in self._batch_axes.items()
             ]
-            return Pieces(arrays + [x[first : first + count] for x in keys], count, own_size)
+            return Run(arrays + [x[first : first + count] for x in keys], count, own_size)
 
         runs = [run(0, full, size)]
         if left_over:
@@ -90,11 +91,11 @@ class Arguments:
         arrays = [self._leaves[i] for i in (*self._batch_axes, *self._keys)]
         return eqx.filter_eval_shape(functools.partial(self.call, function), arrays, self.states)
 
-    def call(self, function: Callable[..., Any], piece: list[Array], states: list) -> Any:
+    def call(self, function: Callable[..., Any], arrays: list[Array], states: list) -> Any:
         """Call a function with one micro-batch's arrays and states, and the shared arguments."""
         leaves = list(self._leaves)
         positions = [*self._batch_axes, *self._keys, *self._states]
-        for i, leaf in zip(positions, [*piece, *states], strict=True):
+        for i, leaf in zip(positions, [*arrays, *states], strict=True):
             leaves[i] = leaf
         args, kwargs = self._structure.unflatten(leaves)
         return function(*args, **kwargs)
@@ -165,7 +166,9 @@ def _common_length(lengths: dict[str, int]) -> int:
         )
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-        hint = " Wrap a raw random key in jax.random.wrap_key_data." * (2 in lengths.values())
+        hint = ""
+        if 2 in lengths.values():  # the length of a key from jax.random.PRNGKey
+            hint = " Wrap a raw random key in jax.random.wrap_key_data."
         raise ValueError(
             f"The arguments after the model have unequal batch lengths: {listed}. Give in_axes "
             f"a None for each one that all micro-batches share.{hint}"

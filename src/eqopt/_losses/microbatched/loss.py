@@ -14,7 +14,7 @@ from ..._engine.variables import StateVariables
 from ..._math import divide, is_real, is_whole, show, widened
 from ..least_squares import LeastSquares
 from .accumulation import accumulate
-from .arguments import Arguments, Pieces
+from .arguments import Arguments, Run
 from .noise import check_noise
 from .results import joined_aux
 from .tracing import Loss, trace
@@ -60,7 +60,7 @@ def microbatched(
         model, opt, value = eqopt.Adam(1e-3).init(model).descend(loss, model, x, y)
         ```
     """
-    _check_settings(loss_fn, size, weight)
+    _check_arguments(loss_fn, size, weight)
 
     @functools.wraps(loss_fn, updated=())
     def microbatched_loss(model: PyTree, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,14 +91,14 @@ def microbatched(
 
 
 def _shares(
-    arguments: Arguments, runs: list[Pieces], weight: Callable[..., ArrayLike] | None
+    arguments: Arguments, runs: list[Run], weight: Callable[..., ArrayLike] | None
 ) -> list[Float[Array, " count"]]:
     """What fraction of the whole each micro-batch of each run counts for."""
     if weight is None:
         return [jnp.full(run.count, run.size / arguments.length, float) for run in runs]
 
-    def weigh(piece: list[Array]) -> Array:
-        found = arguments.call(weight, piece, arguments.states)
+    def weigh(arrays: list[Array]) -> Array:
+        found = arguments.call(weight, arrays, arguments.states)
         if not (is_real(found) or is_whole(found)) or jnp.shape(found) != ():
             raise TypeError(
                 f"weight must return one number for a micro-batch, not {show(found)}. To count "
@@ -111,7 +111,7 @@ def _shares(
     return [divide(x, total) for x in weights]
 
 
-def _check_settings(loss_fn: Any, size: Any, weight: Any) -> None:
+def _check_arguments(loss_fn: Any, size: Any, weight: Any) -> None:
     if not callable(loss_fn):
         raise TypeError(f"microbatched takes a loss function, not {show(loss_fn)}.")
     if isinstance(loss_fn, LeastSquares):

@@ -29,14 +29,14 @@ def joined_aux(
     for position, number in layout.states.items():
         leaves[position] = outputs.extras.states[number]
 
-    is_one_piece = sum(map(len, shares)) == 1
+    is_one_microbatch = sum(map(len, shares)) == 1
     _, *depends_on_batch = outputs_depending_on(jaxpr, jaxpr.invars)
 
     for i, (position, name) in enumerate(layout.arrays.items()):
         stacks = [run[i] for run in outputs.extras.aux]
         if any(stack.shape[1:] != shapes[i] for stack in stacks):
             leaves[position] = _rows(name, stacks, shapes[i])
-        elif depends_on_batch[i] and not (is_one_piece and shapes[i]):
+        elif depends_on_batch[i] and not (is_one_microbatch and shapes[i]):
             leaves[position] = _mean(name, stacks, shares)
         else:
             leaves[position] = stacks[0][0]
@@ -62,8 +62,8 @@ def _rows(name: str, stacks: list[Array], shape: tuple[int, ...]) -> Array:
 
 def _mean(name: str, stacks: list[Array], shares: list[Float[Array, " count"]]) -> Array:
     first = stacks[0]
-    is_whole_scalar = is_whole(first) and first.ndim == 1
-    if not is_inexact_array(first) and not is_whole_scalar:
+    is_integer_scalar = is_whole(first) and first.ndim == 1
+    if not is_inexact_array(first) and not is_integer_scalar:
         raise TypeError(
             f"{name} has the dtype {first.dtype} and no row for each example, so it can be "
             "neither averaged nor joined. Return it for each example, or as a mean in floats."
@@ -71,4 +71,4 @@ def _mean(name: str, stacks: list[Array], shares: list[Float[Array, " count"]]) 
     values = widened(jnp.concatenate(stacks))
     weights = jnp.concatenate(shares).reshape(-1, *[1] * (first.ndim - 1))
     mean = jnp.sum(times(weights, jnp.where(weights == 0, 0, values)), axis=0)
-    return mean if is_whole_scalar else mean.astype(first.dtype)
+    return mean if is_integer_scalar else mean.astype(first.dtype)

@@ -19,10 +19,10 @@ from ..._engine.step.objective import with_aux
 from ..._engine.variables import StateVariables
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
-from .arguments import Arguments, Pieces, is_state
+from .arguments import Arguments, Run, is_state
 
 
-class Returned(NamedTuple):
+class LossOutputs(NamedTuple):
     """The outputs of a trace."""
 
     loss: Scalar
@@ -61,7 +61,7 @@ class Trace(NamedTuple):
     jaxpr: Jaxpr
     shared: list[Any]
     states: list[eqx.nn.State]
-    outline: Returned
+    outline: LossOutputs
     aux: Aux
     updated: list[int]
 
@@ -99,7 +99,7 @@ class Loss(NamedTuple):
         return self.arguments.outline(call)
 
 
-def trace(loss: Loss, run: Pieces) -> Trace:
+def trace(loss: Loss, run: Run) -> Trace:
     """Trace the loss on the first micro-batch of a run."""
     example = [x[0] for x in run.arrays]
     found = _record(loss, example)
@@ -123,7 +123,7 @@ def _record(loss: Loss, example: list[Array]) -> Trace:
     layouts: list[Aux] = []
     updated_numbers: list[int] = []
 
-    def on_microbatch(arrays: list[Array], states: list) -> Returned:
+    def on_microbatch(arrays: list[Array], states: list) -> LossOutputs:
         given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
         call = functools.partial(loss.on_copies, variables)
         returned, updated = arguments.call(call, arrays, given)
@@ -134,7 +134,7 @@ def _record(loss: Loss, example: list[Array]) -> Trace:
         updated_numbers.extend(updated)
         new_states = [replaced.get(number, old) for number, old in enumerate(given)]
         new_states += [updated.get(number, old) for number, old in enumerate(variables)]
-        return Returned(jnp.asarray(value), aux_arrays, new_states)
+        return LossOutputs(jnp.asarray(value), aux_arrays, new_states)
 
     closed, outline = jax.make_jaxpr(on_microbatch, return_shape=True)(example, first_states)
     constants = list(closed.consts)

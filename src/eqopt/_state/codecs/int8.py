@@ -6,6 +6,7 @@ zeros aside, and spreads its levels between them, most densely at both ends. So 
 entry keeps relative precision, even beside one that is far larger or far smaller.
 """
 
+import math
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -46,7 +47,7 @@ class Int8(Codec):
 
     def check(self) -> None:
         has_dtypes = self.codes.dtype == np.int8 and self.scales.dtype.kind == "f"
-        if not has_dtypes or self.scales.shape != block_counts(self.shape):
+        if not has_dtypes or self.scales.shape != _block_counts(self.shape):
             raise ValueError("its scales do not fit its codes")
 
     @classmethod
@@ -61,7 +62,7 @@ def _quantized(x: Float[Array, "*shape"], salt: Salt | None) -> Int8:
 
 @jax.custom_jvp
 def _quantize(x: Float[Array, "*shape"], salt: Salt | None) -> Int8:
-    blocks = block_counts(x.shape)
+    blocks = _block_counts(x.shape)
     tiles, within = tiled(x, blocks), tuple(range(1, 2 * x.ndim, 2))
     first = second = jnp.float32(0.5)
     if salt is not None:  # each rounding has half of the random bits
@@ -105,11 +106,11 @@ def _dequantized(held: Int8) -> Float[Array, "*shape"]:
     return x.astype(held.scales.dtype).reshape(held.shape)
 
 
-def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Blocks per axis. Each is a run of memory, and they tile the array, to shard like it."""
     counts, size = [], 1
     for length in reversed(shape):
-        wanted = 1 if size >= _NARROWEST else -(-_BLOCK_SIZE // size)
+        wanted = 1 if size >= _NARROWEST else math.ceil(_BLOCK_SIZE / size)
         extent = next((n for n in range(wanted, length) if length % n == 0), length)
         counts.append(length // extent)
         size *= extent

@@ -9,31 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._math import Count, Named, noise, working_dtype
+from ..._math import Count, Named, working_dtype
 from ..._math.platforms import per_platform
-from ..._math.types import State
+from ..._math.types import Buffers
 from ..._protocol.component import Component, setup_of
 from ..._protocol.context import Formula
 from ..._protocol.fields import altered
 from ..._protocol.hooks import promises
 from ..._protocol.leaf import Leaf
 from ..leaves import bare_copy, leaf_of, seed_of
-from . import dealing
-from .batches import Batch, apart, batches_of, for_accelerator, together
+from . import matrix_jobs
+from .batches import Batch, batches_of, for_accelerator, stack, unstack
 from .formula import (
-    NAME,
     Arguments,
-    BrokenFormulaError,
     Call,
     Returned,
     call_batched,
     call_compressed,
     call_formula,
+    naming,
 )
 from .sparse import has_independent_rows
 
 
-def walk(
+def for_each_parameter(
     component: Component,
     formula: Formula,
     inputs: tuple[Any, ...],
@@ -42,7 +41,7 @@ def walk(
     is_update: bool = False,
     rate_factors: Named | None = None,
     slots: Collection[str] | None = None,
-) -> tuple[Named, State]:
+) -> tuple[Named, Buffers]:
     """Call a formula for every parameter. Returns its arrays by name, and the new state.
 
     Args:
@@ -65,16 +64,16 @@ def walk(
             call, arguments = tasks.get(batch) or calls.prepare(batch)
             if call.stacked:
                 run = compiled(call_batched)
+            elif arguments.salts:
+                run = compiled(call_compressed)
             else:
-                run = compiled(call_compressed if arguments.salts else call_formula)
-            try:
+                run = compiled(call_formula)
+            with naming(batch.names[0]):
                 returned[batch] = run(call, arguments)
-            except BrokenFormulaError as error:
-                raise TypeError(str(error).replace(NAME, batch.names[0])) from None
         return _taken_apart(returned)
 
-    dealt = dealing.run_on_mesh(component, formula, tasks) if is_update else {}
-    others = [batch for batch in tasks if batch not in dealt]
+    on_mesh = matrix_jobs.run_on_mesh(component, formula, tasks) if is_update else {}
+    others = [batch for batch in tasks if batch not in on_mesh]
     merged = for_accelerator(component, others)
     if len(merged) == len(others):
         called = run_calls(others)
@@ -83,7 +82,7 @@ def walk(
 
     arrays = {}
     state = {slot: dict(buffers) for slot, buffers in component.state.items()}
-    for results in (_taken_apart(dealt), called):
+    for results in (_taken_apart(on_mesh), called):
         arrays |= results.arrays
         for slot, buffers in results.changed_buffers.items():
             state[slot] |= buffers
@@ -94,14 +93,14 @@ class _Results(NamedTuple):
     """What some calls returned, in a form that does not depend on how they were batched."""
 
     arrays: Named
-    changed_buffers: State
+    changed_buffers: Buffers
 
 
 def _taken_apart(returned: dict[Batch, Returned]) -> _Results:
     results = _Results({}, {})
     for batch, (array, changed_slots) in returned.items():
         results.arrays.update(zip(batch.names, batch.split(array), strict=True))
-        for key, changed in zip(batch.keys, apart(changed_slots, len(batch.keys)), strict=True):
+        for key, changed in zip(batch.keys, unstack(changed_slots, len(batch.keys)), strict=True):
             for slot, buffer in changed.items():
                 results.changed_buffers.setdefault(slot, {})[key] = buffer
     return results
@@ -140,19 +139,21 @@ class _Calls:
         stacked = None
         if len(batch.names) > 1:
             stacked = tuple(isinstance(x, Mapping) for x in self._inputs)
-        takes_arrays = self._is_elementwise or self._has_rates_by_row(first)
-        call = Call(tuple(specs.items()), stacked, takes_arrays, self._squares, state_type)
+        is_elementwise = self._is_elementwise or self._has_rates_by_row(first)
+        call = Call(tuple(specs.items()), stacked, is_elementwise, self._squares, state_type)
 
         inputs = []
         for x in self._inputs:
-            is_named = isinstance(x, Mapping)
-            inputs.append(batch.join([x[name] for name in batch.names]) if is_named else x)
+            if isinstance(x, Mapping):
+                inputs.append(batch.join([x[name] for name in batch.names]))
+            else:
+                inputs.append(x)
         buffers = self._component.state
-        state = together([{slot: buffers[slot][key] for slot in specs} for key in batch.keys])
+        state = stack([{slot: buffers[slot][key] for slot in specs} for key in batch.keys])
         salts = {}
         for slot, spec in specs.items():
             if spec.codec:
-                salts[slot] = noise.salt(self._setup.storage.seed, self._count, f"{slot}/{first}")
+                salts[slot] = self._setup.salt(self._count, f"{slot}/{first}")
         component = self._bare_copy(working_dtype(self._setup.trainable[first].dtype))
         leaf, factor = self._leaf(batch), self._rate_factor(batch)
         return call, Arguments(component, inputs, state, leaf, factor, salts)
@@ -179,7 +180,7 @@ class _Calls:
             factor = self._rate_factors.get(name, jnp.array(1.0))
             factors.append(self._setup.own_rows(name, factor))
         with jax.numpy_dtype_promotion("standard"):
-            return together(jnp.broadcast_arrays(*factors))
+            return stack(jnp.broadcast_arrays(*factors))
 
 
 _JITTED = {

@@ -11,11 +11,11 @@ _DEBUGGING = {"debug_callback", "debug_print"}
 _LOCAL = {"pvary", "axis_index"}  # these name an axis, but move no data along it
 
 
-class Program(NamedTuple):
+class LossJaxpr(NamedTuple):
     """A trace without its arrays."""
 
     jaxpr: Jaxpr
-    constants: list[int]  # their positions among those of all programs
+    constants: list[int]  # their positions among those of all jaxprs
     structure: Any  # of its outputs
 
     def uses_float16(self) -> bool:

@@ -24,7 +24,7 @@ from ..._protocol.fields import altered
 from ..._protocol.hooks import promises
 from ..._protocol.leaf import Leaf
 from .batches import Batch
-from .formula import NAME, Arguments, BrokenFormulaError, Call, Returned, call_formula
+from .formula import Arguments, Call, Returned, call_formula, naming
 
 
 class _Matrices(NamedTuple):
@@ -154,11 +154,9 @@ def _job(formula: Formula, tasks: list[_Task]) -> Job | None:
     # The declared types describe whole slots, not the pieces of them.
     call = first.call._replace(stacked=None, state_type=None)
     step = jax.jit(functools.partial(_step_one_matrix, formula, call))
-    try:
+    with naming(first.batch.names[0]):
         if _draws_noise(step, common, _rows(pieces, 0)):
             return None
-    except BrokenFormulaError as error:
-        raise TypeError(str(error).replace(NAME, first.batch.names[0])) from None
 
     # A product or a factorisation of an m x n matrix costs about min(m, n)^2 (m + n).
     shapes = [x.shape[1:] for x in (pieces.inputs[0], *pieces.state.values())]
