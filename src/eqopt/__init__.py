@@ -45,11 +45,12 @@ from ._rules.classic.adafactor import Adafactor
 from ._rules.classic.adagrad import FTRL, Adagrad, ProximalAdagrad
 from ._rules.classic.fromage import Fromage
 from ._rules.classic.layerwise import LAMB, LARS, NovoGrad
+from ._rules.classic.lion import Lion
 from ._rules.classic.madgrad import MADGRAD
 from ._rules.classic.rmsprop import Adadelta, RMSProp
+from ._rules.classic.rprop import Rprop
 from ._rules.classic.sgd import SGD
 from ._rules.classic.sign_sgd import SignSGD
-from ._rules.classic.signs import Lion, Rprop
 from ._rules.classic.sm3 import SM3
 from ._rules.matrix.galore import GaLore
 from ._rules.matrix.kron import Kron
@@ -58,7 +59,8 @@ from ._rules.matrix.scion import Scion
 from ._rules.matrix.shampoo import Shampoo
 from ._rules.matrix.soap import SOAP
 from ._rules.matrix.whitened_muon import WhitenedMuon
-from ._rules.tuning_free.distance import DAdaptAdamW, DoG, DoWG
+from ._rules.tuning_free.dadapt import DAdaptAdamW
+from ._rules.tuning_free.dog import DoG, DoWG
 from ._rules.tuning_free.polyak import MoMo, MoMoAdam, PolyakSGD
 from ._rules.tuning_free.prodigy import Prodigy
 from ._rules.tuning_free.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
@@ -84,15 +86,17 @@ from ._wrappers.composing.chain import Chain
 from ._wrappers.composing.distributed import Distributed
 from ._wrappers.composing.groups import Groups
 from ._wrappers.composing.multi_steps import MultiSteps
-from ._wrappers.guarding.guards import LossScale, SkipNonFinite, skip_large_updates, skip_not_finite
+from ._wrappers.guarding.guards import LossScale, SkipNonFinite
 from ._wrappers.guarding.monitor import Monitor
+from ._wrappers.guarding.should_skip import skip_large_updates, skip_not_finite
 from ._wrappers.rates.mechanic import Mechanic
 from ._wrappers.rates.plateau import ReduceOnPlateau
 from ._wrappers.rates.scale_rates import ScaleRates
 from ._wrappers.rates.width_rates import ScaleRatesByWidth
 from ._wrappers.reshaping.modifiers import Cautious, CautiousDecay, Hyperball
 from ._wrappers.reshaping.sam import SAM
-from ._wrappers.weights.averaging import AverageWeights, Lookahead
+from ._wrappers.weights.averaging import AverageWeights
+from ._wrappers.weights.lookahead import Lookahead
 from ._wrappers.weights.outer_momentum import OuterMomentum
 from ._wrappers.weights.projected import Projected
 

@@ -78,9 +78,11 @@ def _scaled_identity(x: Tensor, scale: Array) -> Tensor:
 
 @_scaled_identity.defjvp
 def _scaled_identity_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    x, dtype = primals[0], working_dtype(primals[0].dtype)
-    scale = jnp.broadcast_to(primals[1].astype(dtype), x.shape)
-    tangent = jnp.where(scale == 0, 0, scale * tangents[0].astype(dtype))
+    x, scale = primals
+    x_tangent, _ = tangents
+    dtype = working_dtype(x.dtype)
+    scale = jnp.broadcast_to(scale.astype(dtype), x.shape)
+    tangent = jnp.where(scale == 0, 0, scale * x_tangent.astype(dtype))
     return _scaled_identity(*primals), tangent.astype(x.dtype)
 
 
@@ -153,12 +155,14 @@ def set_diags(a: ArrayLike, new_diags: ArrayLike) -> Shaped[Array, "n d d"]:
     if a.ndim != 3:
         raise ValueError(f"Expected `a` to have shape (n, d, d), but found {a.shape}.")
     n, d, _ = a.shape
-    for name, found, expected in ("a", a.shape, (n, d, d)), ("new_diags", new_diags.shape, (n, d)):
-        if found != expected:
-            raise ValueError(f"Expected `{name}` to have shape {expected}, but found {found}.")
+    _check_shape("a", a, (n, d, d))
+    _check_shape("new_diags", new_diags, (n, d))
     # A Python number promotes by its kind alone, not by its width.
-    is_float = jnp.issubdtype(new_diags.dtype, jnp.floating)
-    dtype = promoted(a, 0j if is_complex(new_diags.dtype) else 0.0 if is_float else False)
+    dtype = a.dtype
+    if is_complex(new_diags.dtype):
+        dtype = promoted(a, 0j)
+    elif jnp.issubdtype(new_diags.dtype, jnp.floating):
+        dtype = promoted(a, 0.0)
     on_diagonal = jnp.eye(d, dtype=bool)[None]
     return jnp.where(on_diagonal, new_diags.astype(dtype)[..., None], a.astype(dtype))
 
@@ -198,8 +202,16 @@ def extract_fns_kwargs(
         assert (mine, rest) == ({"y": 1}, {"z": 2})
         ```
     """
-    shares = [{k: x for k, x in kwargs.items() if k in names} for names in map(_keywords, fns)]
-    return shares, {k: x for k, x in kwargs.items() if not any(k in share for share in shares)}
+    shares, rest = [], dict(kwargs)
+    for names in map(_keywords, fns):
+        shares.append({key: x for key, x in kwargs.items() if key in names})
+        rest = {key: x for key, x in rest.items() if key not in names}
+    return shares, rest
+
+
+def _check_shape(name: str, x: Array, expected: tuple[int, ...]) -> None:
+    if x.shape != expected:
+        raise ValueError(f"Expected `{name}` to have shape {expected}, but found {x.shape}.")
 
 
 def _keywords(function: Callable[..., Any]) -> set[str]:

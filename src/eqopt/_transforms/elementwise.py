@@ -10,7 +10,7 @@ class Scale(AbstractTransform):
     """Multiply the gradient by `step_size`, which cannot be negative.
 
     The optimizer at the end of a `Chain` supplies the minus sign, so optax's
-    `scale(-rate)` is `SGD(rate)` here. A negative value raises a `ValueError` if it is concrete. If
+    `scale(-0.1)` is `SGD(0.1)` here. A negative value raises a `ValueError` if it is concrete. If
     it is traced or comes from a plain function, the result is NaN rather than a step uphill.
 
     Example:

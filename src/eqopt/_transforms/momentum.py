@@ -40,7 +40,8 @@ class Ema(AbstractTransform[EmaState]):
         self, grad: Tensor, param: Tensor, state: EmaState, leaf: Leaf
     ) -> tuple[Tensor, EmaState]:
         ema = average(state["ema"], grad, self.decay)
-        return debias(self.decay, leaf.count) * ema if self.debias else ema, {"ema": ema}
+        smoothed = debias(self.decay, leaf.count) * ema if self.debias else ema
+        return smoothed, {"ema": ema}
 
 
 class TraceState(TypedDict):

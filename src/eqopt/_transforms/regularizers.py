@@ -106,7 +106,8 @@ class AddNoise(AbstractTreeTransform):
     seed: Hyper = hyper(0, integer=True)
 
     def apply(self, grads: Named, params: Named | None, ctx: Context) -> tuple[Named, Self]:
-        # Its own count, since that of schedules stands still while an inner optimizer accumulates.
+        # This is the transform's own count. The count that schedules see does not advance while an
+        # inner optimizer accumulates.
         count = increment(self.count)
         annealing = count.astype(self.gamma.dtype) ** (-self.gamma / 2)
         deviation = times(annealing, safe_sqrt(self.eta))
@@ -115,7 +116,8 @@ class AddNoise(AbstractTreeTransform):
         names = sorted(ctx.parameters)
         key = jax.random.fold_in(jax.random.key(self.seed), count)
         keys = dict(zip(names, jax.random.split(key, len(names)), strict=True))
-        return {
-            name: grad + times(deviation, jax.random.normal(keys[name], grad.shape, grad.dtype))
-            for name, grad in grads.items()
-        }, self
+        noisy = {}
+        for name, grad in grads.items():
+            noise = jax.random.normal(keys[name], grad.shape, grad.dtype)
+            noisy[name] = grad + times(deviation, noise)
+        return noisy, self

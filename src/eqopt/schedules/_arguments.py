@@ -10,7 +10,10 @@ from .._protocol.hyper import Domain
 
 
 def warmup_levels(warmup_steps: Any) -> tuple[float, ...]:
-    return () if is_traced(warmup_steps) or warmup_steps == 0 else (0.0,)
+    """The value that a warm-up starts from, if it is known that there is a warm-up."""
+    if is_traced(warmup_steps) or warmup_steps == 0:
+        return ()
+    return (0.0,)
 
 
 def sequence(label: str, items: Any, domain: Domain) -> tuple[Any, ...]:
@@ -35,6 +38,7 @@ def refuse_schedule(label: str, value: Any) -> None:
 
 
 def check_within_total(schedule: Any, *phases: str) -> None:
+    """Check that the lengths in these fields add up to no more than `total_steps`."""
     lengths, total = [getattr(schedule, phase) for phase in phases], schedule.total_steps
     if is_traced((lengths, total)) or any(map(callable, (*lengths, total))):
         return
@@ -46,11 +50,11 @@ def check_within_total(schedule: Any, *phases: str) -> None:
 
 
 def check_boundaries(schedule: Any, field: str) -> None:
-    boundaries, parts = schedule.boundaries, getattr(schedule, field)
-    if len(parts) != len(boundaries) + 1:
+    boundaries, phases = schedule.boundaries, getattr(schedule, field)
+    if len(phases) != len(boundaries) + 1:
         raise ValueError(
             f"{label_of(schedule, field)} must be one more than its boundaries, but there "
-            f"are {len(parts)} {field} and {len(boundaries)} boundaries."
+            f"are {len(phases)} {field} and {len(boundaries)} boundaries."
         )
     known = [int(x) for x in boundaries if not is_traced(x)]
     if any(a > b for a, b in itertools.pairwise(known)):

@@ -30,7 +30,7 @@ _BOUNDARY = Domain(at_least=0, integer=True)
 
 
 class _AbstractFormula(AbstractSchedule):
-    """A schedule whose formula need not mind dtypes."""
+    """A built-in schedule. Its fields are cast to common dtypes before `_value` runs."""
 
     def __check_init__(self) -> None:
         for name in domains(self):
@@ -54,7 +54,7 @@ def _evaluate(schedule: _AbstractFormula, step: Array) -> Array:
     def is_float(x: Array) -> bool:
         return jnp.issubdtype(x.dtype, jnp.floating)
 
-    def is_part(x: Any) -> bool:
+    def is_inner_schedule(x: Any) -> bool:
         return x is not schedule and callable(x)
 
     dtypes = [x.dtype for x in jax.tree.leaves(schedule) if is_float(x)]
@@ -63,10 +63,12 @@ def _evaluate(schedule: _AbstractFormula, step: Array) -> Array:
     step_dtype = dtype_of(0.0 if is_float(step) else 0)
 
     def cast(x: Any) -> Any:
-        return x if is_part(x) else x.astype(value_dtype if is_float(x) else step_dtype)
+        if is_inner_schedule(x):
+            return x
+        return x.astype(value_dtype if is_float(x) else step_dtype)
 
     step = jnp.maximum(step.astype(step_dtype), 0)
-    return jax.tree.map(cast, schedule, is_leaf=is_part)._value(step)
+    return jax.tree.map(cast, schedule, is_leaf=is_inner_schedule)._value(step)
 
 
 class Constant(_AbstractFormula):
@@ -116,8 +118,8 @@ class PolynomialDecay(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.PolynomialDecay(1e-3, 10_000, 1e-5, power=2)
-        opt = eqopt.Adam(rate).init(model)
+        schedule = eqopt.schedules.PolynomialDecay(1e-3, 10_000, 1e-5, power=2)
+        opt = eqopt.Adam(schedule).init(model)
         ```
     """
 
@@ -230,8 +232,8 @@ class WarmupCosine(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.WarmupCosine(1e-3, warmup_steps=500, total_steps=10_000)
-        opt = eqopt.AdamW(rate).init(model)
+        schedule = eqopt.schedules.WarmupCosine(1e-3, warmup_steps=500, total_steps=10_000)
+        opt = eqopt.AdamW(schedule).init(model)
         ```
     """
 
@@ -266,8 +268,8 @@ class WarmupStableDecay(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.WarmupStableDecay(1e-3, 500, total_steps=10_000, decay_steps=2000)
-        opt = eqopt.AdamW(rate).init(model)
+        schedule = eqopt.schedules.WarmupStableDecay(1e-3, 500, 10_000, decay_steps=2000)
+        opt = eqopt.AdamW(schedule).init(model)
         ```
     """
 
@@ -305,9 +307,9 @@ class OneCycle(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.OneCycle(0.1, 10_000)
+        schedule = eqopt.schedules.OneCycle(0.1, 10_000)
         momentum = eqopt.schedules.OneCycle(0.85, 10_000, init_value=0.95, end_value=0.95)
-        opt = eqopt.SGD(rate, momentum=momentum).init(model)
+        opt = eqopt.SGD(schedule, momentum=momentum).init(model)
         ```
     """
 
@@ -353,8 +355,8 @@ class CosineRestarts(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.CosineRestarts(0.1, 1000, length_factor=2)
-        opt = eqopt.SGD(rate, momentum=0.9).init(model)
+        schedule = eqopt.schedules.CosineRestarts(0.1, 1000, length_factor=2)
+        opt = eqopt.SGD(schedule, momentum=0.9).init(model)
         ```
     """
 
@@ -388,8 +390,8 @@ class PiecewiseConstant(_AbstractFormula):
 
     Example:
         ```python
-        rate = eqopt.schedules.PiecewiseConstant([3000, 6000], [0.1, 0.01, 0.001])
-        opt = eqopt.SGD(rate).init(model)
+        schedule = eqopt.schedules.PiecewiseConstant([3000, 6000], [0.1, 0.01, 0.001])
+        opt = eqopt.SGD(schedule).init(model)
         ```
     """
 
@@ -425,8 +427,8 @@ class Join(_AbstractFormula):
         from eqopt.schedules import ExponentialDecay, Join, Linear
 
         warmup = Linear(0.0, decay_steps=500, end_value=1e-3)
-        parts = [warmup, 1e-3, ExponentialDecay(1e-3, 1000, 0.5)]
-        opt = eqopt.Adam(Join(parts, boundaries=[500, 5000])).init(model)
+        phases = [warmup, 1e-3, ExponentialDecay(1e-3, 1000, 0.5)]
+        opt = eqopt.Adam(Join(phases, boundaries=[500, 5000])).init(model)
         ```
     """
 
@@ -434,18 +436,18 @@ class Join(_AbstractFormula):
     boundaries: tuple[Any, ...]
 
     def __init__(self, schedules: Iterable[HyperLike], boundaries: Iterable[ArrayLike]):
-        parts = arguments.sequence(label_of(self, "schedules"), schedules, _VALUE)
-        self.schedules = tuple(part if callable(part) else Constant(part) for part in parts)
+        phases = arguments.sequence(label_of(self, "schedules"), schedules, _VALUE)
+        self.schedules = tuple(x if callable(x) else Constant(x) for x in phases)
         self.boundaries = arguments.numbers(label_of(self, "boundaries"), boundaries, _BOUNDARY)
 
     def _check_together(self) -> None:
         arguments.check_boundaries(self, "schedules")
 
     def _value(self, step: Array) -> Array:
-        # No part sees a step outside its turn, where a NaN would spoil the derivatives.
+        # No schedule is given a step outside its phase, where a NaN would spoil the derivatives.
         held = [jnp.where(step < end, step, end - 1) for end in self.boundaries] + [step]
         values = [
-            self._part_value(index, jnp.maximum(held[index] - start, 0))
+            self._phase_value(index, jnp.maximum(held[index] - start, 0))
             for index, start in enumerate((0, *self.boundaries))
         ]
         dtype = widest_real_dtype(x.dtype for x in values)
@@ -454,15 +456,17 @@ class Join(_AbstractFormula):
             value = jnp.where(step >= boundary, later.astype(dtype), value)
         return value
 
-    def _part_value(self, index: int, step: Array) -> Array:
-        label, part = label_of(self, f"part {index}"), self.schedules[index]
+    def _phase_value(self, index: int, step: Array) -> Array:
+        label = label_of(self, f"schedules[{index}]")
+        schedule = self.schedules[index]
 
         def value(step: Array) -> Any:
-            return _VALUE.evaluate(label, part, step)
+            return _VALUE.evaluate(label, schedule, step)
 
-        # Other people's schedules need only take one step at a time.
-        return value(step) if isinstance(part, _AbstractFormula) else jnp.vectorize(value)(step)
+        if isinstance(schedule, _AbstractFormula):
+            return value(step)
+        return jnp.vectorize(value)(step)  # a user's schedule may take only a scalar
 
     def _levels(self) -> tuple[Any, ...]:
-        parts = (part for part in self.schedules if isinstance(part, AbstractSchedule))
-        return tuple(level for part in parts for level in part._levels())
+        known = [x for x in self.schedules if isinstance(x, AbstractSchedule)]
+        return tuple(level for schedule in known for level in schedule._levels())

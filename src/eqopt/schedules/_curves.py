@@ -44,12 +44,13 @@ def cycle_and_start(position: Array, factor: Array) -> tuple[Array, Array]:
     A logarithm would misplace restarts by rounding, so this counts in whole numbers.
     """
 
-    def peel(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def count_one_cycle(_: int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Without the first cycle, and in units of `factor`, the rest is the same problem again.
         rest, cycle, start = carry
         later = (rest - 1) // factor, cycle + 1, start * factor + 1
         return jax.tree.map(lambda new, old: jnp.where(rest > 0, new, old), later, carry)
 
-    zero = 0 * position * factor
+    zero = 0 * position * factor  # shaped like the result
     bits = 8 * position.dtype.itemsize
-    _, cycle, start = lax.fori_loop(0, bits, peel, (position + zero, zero, zero))
+    _, cycle, start = lax.fori_loop(0, bits, count_one_cycle, (position + zero, zero, zero))
     return jnp.where(factor == 1, position, cycle), jnp.where(factor == 1, position, start)

@@ -148,7 +148,7 @@ class AdaBelief(AbstractRule[Moments]):
     no_decay: Selector = selector()
     nesterov: bool = option(False)
 
-    # Rounding noise in `mu` would pass for a surprise in the gradient.
+    # Rounding noise in `mu` would count as a deviation of the gradient from its mean.
     exact_slots = ("mu",)
     decoupled_decay = True
     elementwise = True

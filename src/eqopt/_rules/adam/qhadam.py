@@ -37,7 +37,8 @@ class QHAdam(AbstractRule[Moments]):
     weight_decay: Hyper = hyper(0.0, at_least=0)
     no_decay: Selector = selector()
 
-    decoupled_decay, elementwise = True, True
+    decoupled_decay = True
+    elementwise = True
     traits = ("squares",)
     slot_family = "moments"
 
@@ -47,7 +48,8 @@ class QHAdam(AbstractRule[Moments]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
-        mu, nu = average(state["mu"], grad, self.b1), average(state["nu"], abs2(grad), self.b2)
+        mu = average(state["mu"], grad, self.b1)
+        nu = average(state["nu"], abs2(grad), self.b2)
         blend = average(debias(self.b1, leaf.count) * mu, grad, self.momentum_share)
         direction = blend / adam_divisor(nu, self.b2, leaf.count, self.eps)
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)

@@ -84,7 +84,8 @@ class Sophia(AbstractTreeRule[Moments]):
                 name: sign(jax.random.normal(ctx.leaf(rule, name).key, x.shape, x.dtype))
                 for name, x in params.items()
             }
-            return ctx.map(rule, Sophia._measure, signs, ctx.hvp(signs))[1]
+            _, rule = ctx.map(rule, Sophia._measure, signs, ctx.hvp(signs))
+            return rule
 
         moved, rule = ctx.map(self, Sophia._step, grads, params)
         return moved, run_if(self.count % self.update_interval == 0, measured, rule)
@@ -93,8 +94,10 @@ class Sophia(AbstractTreeRule[Moments]):
         self, grad: Tensor, param: Tensor, state: Moments, leaf: Leaf
     ) -> tuple[Tensor, Moments]:
         mu = average(state["mu"], grad, self.b1)
-        ratio = debias(self.b1, leaf.count) * mu / jnp.maximum(self.gamma * state["nu"], self.eps)
-        direction = ratio if self.clip_threshold is None else clip(ratio, self.clip_threshold)
+        mu_hat = debias(self.b1, leaf.count) * mu
+        direction = mu_hat / jnp.maximum(self.gamma * state["nu"], self.eps)
+        if self.clip_threshold is not None:
+            direction = clip(direction, self.clip_threshold)
         direction = with_decay(direction, param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * direction, {**state, "mu": mu}
 

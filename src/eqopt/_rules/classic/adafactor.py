@@ -81,8 +81,11 @@ class Adafactor(AbstractRule[AdafactorState]):
     def init_leaf(self, param: Tensor, leaf: Leaf) -> AdafactorState:
         factors = self._factors(leaf.axes)
         state: Any = {slot: jnp.zeros_like(param.real.sum(axis)) for slot, axis in factors.items()}
-        state = state or {"v": jnp.zeros_like(param.real)}
-        return state if self.momentum is None else state | {"ema": jnp.zeros_like(param)}
+        if not factors:
+            state["v"] = jnp.zeros_like(param.real)
+        if self.momentum is not None:
+            state["ema"] = jnp.zeros_like(param)
+        return state
 
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: AdafactorState, leaf: Leaf
@@ -98,8 +101,8 @@ class Adafactor(AbstractRule[AdafactorState]):
         return param - with_decay(step, param, self.weight_decay_rate, leaf.decays), moments
 
     def _normalized(self, grad: Tensor, state: Any, leaf: Leaf) -> tuple[Tensor, AdafactorState]:
-        # eps is added on use, not stored: a moment that is still zero can then be told
-        # apart, and its derivative does not overflow.
+        # eps is added when a moment is used, and is not stored in it. A moment that is still zero
+        # can then be recognised, which keeps its derivative from overflowing.
         t = jnp.maximum(leaf.count - self.decay_offset, 1).astype(self.decay_rate.dtype)
         decay = 1 - t**-self.decay_rate
         factors = self._factors(leaf.axes)
@@ -107,7 +110,9 @@ class Adafactor(AbstractRule[AdafactorState]):
             v = average(state["v"], abs2(grad), decay)
             return over_root(grad, v, self.eps), {"v": v}
 
-        moments: Any = {s: average(state[s], abs2(grad).mean(a), decay) for s, a in factors.items()}
+        moments: Any = {}
+        for slot, axis in factors.items():
+            moments[slot] = average(state[slot], abs2(grad).mean(axis), decay)
         row, column = (jnp.expand_dims(moments[slot], axis) for slot, axis in factors.items())
         overall = safe_sqrt(row.mean(factors["v_col"], keepdims=True) + self.eps)
         by_row = over_root(overall, row, self.eps)

@@ -49,7 +49,9 @@ class Adagrad(AbstractRule[AdagradState]):
         state: AdagradState = {
             "sum_of_squares": jnp.full_like(param.real, self.initial_accumulator_value)
         }
-        return state if self.momentum is None else {**state, "ema": jnp.zeros_like(param)}
+        if self.momentum is not None:
+            state["ema"] = jnp.zeros_like(param)
+        return state
 
     def skips_zero_rows(self, leaf: Leaf) -> bool:
         return self.momentum is None
@@ -102,8 +104,9 @@ class ProximalAdagrad(AbstractRule[AdagradState]):
         self, grad: Tensor, param: Tensor, state: AdagradState, leaf: Leaf
     ) -> tuple[Tensor, AdagradState]:
         squares = state["sum_of_squares"] + abs2(grad)
-        rate = over_root(self.learning_rate, squares)
-        return _proximal(param - rate * grad, rate, self.l1, self.l2), {"sum_of_squares": squares}
+        step_size = over_root(self.learning_rate, squares)
+        param = _proximal(param - step_size * grad, step_size, self.l1, self.l2)
+        return param, {"sum_of_squares": squares}
 
 
 class FTRLState(TypedDict):
@@ -156,18 +159,18 @@ class FTRL(AbstractRule[FTRLState]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: FTRLState, leaf: Leaf
     ) -> tuple[Tensor, FTRLState]:
-        # The slot holds -(z + param / rate), the penalties' subgradient. Unlike z, it
+        # The slot holds -(z + param / step_size), the penalties' subgradient. Unlike z, it
         # stays valid when the learning rate changes, even to zero.
         squares = state["sum_of_squares"] + abs2(grad)
-        rate = divide(self.learning_rate, self.beta + safe_sqrt(squares))
-        unpenalized = param - rate * (grad - state["penalty_grad"])
-        param = _proximal(unpenalized, rate, self.l1, self.l2)
-        l1_grad = jnp.where(param == 0, divide(unpenalized, rate), self.l1 * sign(param))
-        penalty_grad = jnp.where(rate == 0, state["penalty_grad"], l1_grad + self.l2 * param)
+        step_size = divide(self.learning_rate, self.beta + safe_sqrt(squares))
+        unpenalized = param - step_size * (grad - state["penalty_grad"])
+        param = _proximal(unpenalized, step_size, self.l1, self.l2)
+        l1_grad = jnp.where(param == 0, divide(unpenalized, step_size), self.l1 * sign(param))
+        penalty_grad = jnp.where(step_size == 0, state["penalty_grad"], l1_grad + self.l2 * param)
         return param, {"sum_of_squares": squares, "penalty_grad": penalty_grad}
 
 
-def _proximal(x: Tensor, rate: Array, l1: Scalar, l2: Scalar) -> Tensor:
-    """The w that minimizes `|w - x|² / (2 rate) + l1 |w| + l2 |w|² / 2`."""
-    shrunk = jnp.where(jnp.abs(x) < rate * l1, 0, x - rate * l1 * sign(x))
-    return shrunk / (1 + rate * l2)
+def _proximal(x: Tensor, step_size: Array, l1: Scalar, l2: Scalar) -> Tensor:
+    """The w that minimizes `|w - x|² / (2 step_size) + l1 |w| + l2 |w|² / 2`."""
+    shrunk = jnp.where(jnp.abs(x) < step_size * l1, 0, x - step_size * l1 * sign(x))
+    return shrunk / (1 + step_size * l2)

@@ -35,7 +35,8 @@ class Fromage(AbstractRule[NoSlots]):
     _: KW_ONLY
     min_norm: Hyper = hyper(1e-6, at_least=0)
 
-    traits = ("solves",)  # its shrinking belongs to its step, and cannot be told from it
+    # Its shrinking of the weights cannot be separated from its step, as `Cautious` would need.
+    traits = ("solves",)
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> NoSlots:
         return {}
@@ -43,6 +44,7 @@ class Fromage(AbstractRule[NoSlots]):
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: NoSlots, leaf: Leaf
     ) -> tuple[Tensor, NoSlots]:
-        size, length = (jnp.maximum(norm(x, leaf.axes.layer), self.min_norm) for x in (param, grad))
-        direction = jnp.where(size == 0, grad, size * divide(grad, length))
+        param_norm = jnp.maximum(norm(param, leaf.axes.layer), self.min_norm)
+        grad_norm = jnp.maximum(norm(grad, leaf.axes.layer), self.min_norm)
+        direction = jnp.where(param_norm == 0, grad, param_norm * divide(grad, grad_norm))
         return (param - self.learning_rate * direction) / jnp.hypot(1, self.learning_rate), state

@@ -179,7 +179,9 @@ def _with_trust_ratio(
     coefficient: Scalar | float = 1.0,
     eps: Scalar | float = 0.0,
 ) -> Array:
-    size, length = norm(param, leaf.axes.layer), norm(direction, leaf.axes.layer)
-    # The ratio of the two norms would overflow where a momentum has all but faded.
-    scaled = coefficient * size * divide(direction, length + eps)
-    return jnp.where((size == 0) | (length == 0), direction, scaled)
+    """`direction`, scaled in each layer to `coefficient` times the norm of the weights."""
+    param_norm = norm(param, leaf.axes.layer)
+    direction_norm = norm(direction, leaf.axes.layer)
+    # Normalise first. The ratio of the two norms overflows when the direction is nearly zero.
+    scaled = coefficient * param_norm * divide(direction, direction_norm + eps)
+    return jnp.where((param_norm == 0) | (direction_norm == 0), direction, scaled)

@@ -58,9 +58,11 @@ class MADGRAD(AbstractRule[MADGRADState]):
         self, grad: Tensor, param: Tensor, state: MADGRADState, leaf: Leaf
     ) -> tuple[Tensor, MADGRADState]:
         grad = with_decay(grad, param, self.weight_decay, leaf.decays)
-        rate = jnp.where(self.learning_rate == 0, 0, self.learning_rate + self.eps)
-        weight = rate * jnp.sqrt(leaf.count.astype(rate.dtype))
-        s, v = state["s"] + weight * grad, state["grad_sum_sq"] + weight * abs2(grad)
-        root = jnp.where(v == 0, 0, jnp.cbrt(jnp.where(v == 0, 1, v)))  # with a finite derivative
+        learning_rate = jnp.where(self.learning_rate == 0, 0, self.learning_rate + self.eps)
+        weight = learning_rate * jnp.sqrt(leaf.count.astype(learning_rate.dtype))
+        s = state["s"] + weight * grad
+        v = state["grad_sum_sq"] + weight * abs2(grad)
+        # The inner `where` keeps the derivative finite at zero.
+        root = jnp.where(v == 0, 0, jnp.cbrt(jnp.where(v == 0, 1, v)))
         z = state["x0"] - divide(s, root + self.eps)
         return param + (1 - self.momentum) * (z - param), {**state, "grad_sum_sq": v, "s": s}

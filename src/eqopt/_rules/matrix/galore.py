@@ -76,11 +76,12 @@ class GaLore(AbstractMatrixRule[GaLoreState]):
 
         if "projector" in state:
             grad, old = leaf.axes.to_matrices(grad), state["projector"]
+            _, _, rank = old.shape
             is_due = (leaf.count - 1) % self.update_proj_gap == 0
-            projector = lax.cond(is_due, lambda: _basis(grad)[..., : old.shape[2]], lambda: old)
-            turn = adjoint if _is_wide(leaf.axes) else lambda x: x
-            small, moments = adam(adjoint(projector) @ turn(grad))
-            direction = self.scale * leaf.axes.from_matrices(turn(projector @ small))
+            projector = lax.cond(is_due, lambda: _basis(grad)[..., :rank], lambda: old)
+            projected, moments = adam(adjoint(projector) @ _turned_if_wide(grad, leaf.axes))
+            direction = _turned_if_wide(projector @ projected, leaf.axes)
+            direction = self.scale * leaf.axes.from_matrices(direction)
             state = {**state, "projector": projector}
         else:
             direction, moments = adam(grad)
@@ -95,13 +96,22 @@ class GaLore(AbstractMatrixRule[GaLoreState]):
         axes = self.axes_of(leaf)
         if not axes.inputs:
             return None
-        long, short = (axes.inputs, axes.outputs) if _is_wide(axes) else (axes.outputs, axes.inputs)
-        return batch_axis(axes), *((long[0], None) if slot == "projector" else (None, short[0]))
+        long, short = axes.outputs, axes.inputs
+        if _is_wide(axes):
+            long, short = short, long
+        if slot == "projector":
+            return batch_axis(axes), long[0], None
+        return batch_axis(axes), None, short[0]
 
 
 def _is_wide(axes: Axes) -> bool:
     _, rows, cols = axes.matrix_shape
     return rows < cols
+
+
+def _turned_if_wide(x: Matrices, axes: Axes) -> Matrices:
+    """The formula is for tall matrices, so a wide one is transposed on the way in and out."""
+    return adjoint(x) if _is_wide(axes) else x
 
 
 @factorisation

@@ -93,7 +93,9 @@ class Kron(AbstractMatrixRule[KronState]):
             return jnp.tile(scale * one.astype(param.dtype), (batch, 1, 1))
 
         state: KronState = {"mu": jnp.zeros_like(param), "left": identity(rows)}
-        return {**state, "right": identity(cols)} if leaf.axes.inputs else state
+        if leaf.axes.inputs:
+            state["right"] = identity(cols)
+        return state
 
     def step_matrices(
         self, grad: Tensor, param: Tensor, state: KronState, leaf: Leaf
@@ -113,7 +115,8 @@ class Kron(AbstractMatrixRule[KronState]):
         chance = self.preconditioner_update_probability
         if chance is None:
             chance = jnp.clip(jnp.exp((500 - count.astype(self.b1.dtype)) / 1000), 0.03, 1)
-        return count % jnp.ceil(1 / chance - 1e-4).astype(count.dtype) == 0
+        period = jnp.ceil(1 / chance - 1e-4)  # less a little, in case 1 / chance is rounded up
+        return count % period.astype(count.dtype) == 0
 
     @jax.default_matmul_precision("highest")
     def _fitted(self, x: Matrices, key: Array, factors: Factors) -> Factors:
@@ -121,13 +124,14 @@ class Kron(AbstractMatrixRule[KronState]):
         damping = self.eps + _DAMPING * jnp.mean(abs(x), PER_MATRIX, keepdims=True)
         a = _on_both_sides(_times, factors, x + damping * noise)
         b = _on_both_sides(_solved, factors, noise)
-        size = norm(a, PER_MATRIX) + norm(b, PER_MATRIX)  # it cancels, and keeps squares finite
+        # A common factor cancels in the update. This one keeps the squares finite.
+        size = norm(a, PER_MATRIX) + norm(b, PER_MATRIX)
         a, b = a / size, b / size
         left = _descended(factors["left"], a, b, self.preconditioner_lr)
         if "right" not in factors:
             return {"left": left}
         right = _descended(factors["right"], adjoint(a), adjoint(b), self.preconditioner_lr)
-        # Only their product counts, so their sizes could drift apart and out of range.
+        # Only their product matters, so balance their sizes before they drift out of range.
         ratio = lax.stop_gradient(jnp.sqrt(norm(left, PER_MATRIX) / norm(right, PER_MATRIX)))
         return {"left": left / ratio, "right": right * ratio}
 
@@ -142,16 +146,22 @@ def _is_diagonal(q: Factor) -> bool:
 def _on_both_sides(
     act: Callable[[Factor, Matrices], Matrices], factors: Factors, x: Matrices
 ) -> Matrices:
+    """Apply `act` to the columns of `x` with the left factor, and to its rows with the right."""
     x = act(factors["left"], x)
-    return adjoint(act(factors["right"], adjoint(x))) if "right" in factors else x
+    if "right" not in factors:
+        return x
+    return adjoint(act(factors["right"], adjoint(x)))
 
 
 def _times(q: Factor, x: Matrices, adjoined: bool = False) -> Matrices:
-    return q * x if _is_diagonal(q) else (adjoint(q) if adjoined else q) @ x
+    """`q @ x`, or with `adjoined`, `q^H @ x`."""
+    if _is_diagonal(q):
+        return q * x
+    return (adjoint(q) if adjoined else q) @ x
 
 
 def _solved(q: Factor, x: Matrices) -> Matrices:
-    """`inv(q^H) @ x`. `factorisation` has no reverse derivative, so JAX is told what it solves."""
+    """`inv(q^H) @ x`. `factorisation` has no reverse derivative, so this declares one."""
     if _is_diagonal(q):
         return x / q
 
@@ -166,12 +176,13 @@ def _solved(q: Factor, x: Matrices) -> Matrices:
     )
 
 
-def _descended(q: Factor, a: Matrices, b: Matrices, rate: Scalar) -> Factor:
+def _descended(q: Factor, a: Matrices, b: Matrices, step_size: Scalar) -> Factor:
+    """One step of fitting the factor `q`, as in the formula of `Kron`."""
     if _is_diagonal(q):
         aa, bb = (jnp.sum(abs2(x), 2, keepdims=True) for x in (a, b))
-        return q - rate * (aa - bb) / jnp.max(aa + bb, 1, keepdims=True) * q
+        return q - step_size * (aa - bb) / jnp.max(aa + bb, 1, keepdims=True) * q
     aa, bb = a @ adjoint(a), b @ adjoint(b)
-    return q - rate * jnp.triu(aa - bb) / _spectral_norm(aa + bb) @ q
+    return q - step_size * jnp.triu(aa - bb) / _spectral_norm(aa + bb) @ q
 
 
 def _spectral_norm(x: Squares) -> Inexact[Array, "batch 1 1"]:

@@ -12,10 +12,10 @@ from ..._math import Scalar, Tensor, average
 from ..._math.linalg import Matrices, Squares, adjoint
 
 BATCH_LIMIT = 2**20
-"""Matrices of one shape share a compiled refresh. A larger one fills a CPU by itself."""
+"""On a CPU, matrices of one shape with up to this many entries are refreshed together."""
 
 ACCELERATOR_BATCH_LIMIT = math.inf
-"""There each branch waits for the host, so they share one whatever their size."""
+"""On an accelerator each branch waits for the host, so matrices of any size share one."""
 
 State = TypeVar("State")
 
@@ -36,7 +36,7 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
     accelerator_batch_limit = ACCELERATOR_BATCH_LIMIT
 
     def _init_sides(self, param: Tensor, axes: Axes, derived: str, only: str | None = None) -> Any:
-        """Zero statistics, and the identity in the slot that is computed from them."""
+        """For each side, a statistic of zeros, and the identity in the slot `{side}_{derived}`."""
         batch, rows, cols = axes.matrix_shape
         slots = {}
         for side, size in (("left", rows), ("right", cols)):
@@ -55,7 +55,9 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
         batch, rows, cols = axes.matrix_shape
         side, _, _ = (slot or "").partition("_")
         size = {"left": rows, "right": cols}.get(side)
-        return axes if size is None else Axes((batch, size, size), outputs=(1,), inputs=(2,))
+        if size is None:
+            return axes
+        return Axes((batch, size, size), outputs=(1,), inputs=(2,))
 
     def slot_axes(self, slot: str, leaf: Leaf) -> tuple[int | None, ...] | None:
         if not slot.startswith(("left", "right")):
@@ -66,7 +68,7 @@ class AbstractKroneckerRule(AbstractMatrixRule[State]):
 
 
 def batch_axis(axes: Axes) -> int | None:
-    """The parameter's axis behind the first of `axes.to_matrices`."""
+    """The parameter's axis that becomes the batch axis of `axes.to_matrices`, if there is one."""
     return min(set(range(len(axes.shape))) - {*axes.outputs, *axes.inputs}, default=None)
 
 
@@ -78,10 +80,11 @@ def factors(grad: Matrices, state: Any) -> dict[str, Matrices]:
 
 def statistics(grad: Matrices, state: Any, decay: Scalar) -> Any:
     """The new averages. In TF32 or bfloat16, rounding would bury their small eigenvalues."""
-    return {
-        side: average(state[side], jnp.matmul(factor, adjoint(factor), precision="highest"), decay)
-        for side, factor in factors(grad, state).items()
-    }
+    averages = {}
+    for side, factor in factors(grad, state).items():
+        latest = jnp.matmul(factor, adjoint(factor), precision="highest")
+        averages[side] = average(state[side], latest, decay)
+    return averages
 
 
 def sandwich(left: Squares | None, x: Matrices, right: Squares | None) -> Matrices:

@@ -1,16 +1,13 @@
 """Momentum, orthogonalised by Newton-Schulz iteration."""
 
 import dataclasses
-import itertools
 import math
-import numbers
 from dataclasses import KW_ONLY
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Literal, TypedDict, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Float
 
 from ..._base import AbstractMatrixRule, Axes, Hyper, Leaf, OptionalHyper, hyper, option
 from ..._math import (
@@ -23,78 +20,10 @@ from ..._math import (
     norm,
     safe_sqrt,
 )
-from ..._math.linalg import PER_MATRIX, Matrices, Squares, adjoint
-
-_Quintic: TypeAlias = tuple[float, float, float]  # a x + b x^3 + c x^5
+from ..._math.linalg import PER_MATRIX, Matrices
+from .newton_schulz import Quintic, checked_coeffs, newton_schulz
 
 State = TypeVar("State")
-
-_STANDARD = (3.4445, -4.7750, 2.0315)
-
-# Algorithm 1 of Amsel et al. The last quintic serves for every further step.
-_POLAR_EXPRESS = (
-    (8.28721201814563, -23.595886519098837, 17.300387312530933),
-    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
-    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
-    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
-    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
-    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
-    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
-    (1.875, -1.25, 0.375),
-)
-# That algorithm shrinks the input, and each quintic's but the last, by 1% against rounding.
-_POLAR_EXPRESS_MARGINS = (1.01**2, 1.01, 1.01, 1.01, 1.01, 1.01, 1.01, 1.0)
-
-
-def _quintics(coeffs: str | _Quintic, steps: int) -> list[_Quintic]:
-    if not isinstance(coeffs, str):
-        return [coeffs] * steps
-    if coeffs == "standard":
-        return [_STANDARD] * steps
-    table = [
-        (a / margin, b / margin**3, c / margin**5)
-        for (a, b, c), margin in zip(_POLAR_EXPRESS, _POLAR_EXPRESS_MARGINS, strict=True)
-    ]
-    return (table + table[-1:] * steps)[:steps]
-
-
-def newton_schulz(x: Matrices, coeffs: str | _Quintic, steps: int, eps: Scalar | float) -> Matrices:
-    """Normalise, then apply each quintic to the singular values through the smaller Gram matrix."""
-    x, quintics = divide(x, norm(x, PER_MATRIX) + eps), _quintics(coeffs, steps)
-    _, rows, cols = x.shape
-    is_wide, is_oblong = rows <= cols, max(rows, cols) >= 2 * min(rows, cols)
-    # Two steps on one Gram matrix save two products along the long side. Where products are
-    # rounded to bfloat16, only the standard quintic has the margin for it, and not at first.
-    stride = 2 if is_oblong and set(quintics) == {_STANDARD} else 1
-    later = [quintics[i : i + stride] for i in range(1, len(quintics), stride)]
-
-    def on_one_gram(x: Matrices, steps: Array) -> tuple[Matrices, None]:
-        gram = x @ adjoint(x) if is_wide else adjoint(x) @ x
-        factor = _factor(gram, steps[0])
-        for second in steps[1:]:
-            factor = _factor(factor @ gram @ factor, second) @ factor
-        return factor @ x if is_wide else x @ factor, None
-
-    for _, alike in itertools.groupby([quintics[:1], *later], len):
-        x, _ = lax.scan(on_one_gram, x, jnp.array(list(alike), x.dtype))
-    return x
-
-
-def _factor(gram: Squares, quintic: Inexact[Array, " 3"]) -> Squares:
-    """The matrix by which one step multiplies `x`."""
-    a, b, c = quintic
-    return a * jnp.eye(gram.shape[1], dtype=gram.dtype)[None] + b * gram + c * (gram @ gram)
-
-
-def _as_coeffs(value: Any) -> Any:
-    if isinstance(value, str) and value in ("standard", "polar_express"):
-        return value
-    is_triple = isinstance(value, tuple | list) and len(value) == 3
-    if is_triple and all(isinstance(x, numbers.Real) and math.isfinite(x) for x in value):
-        return tuple(map(float, value))
-    raise ValueError(
-        f"ns_coeffs must be 'standard', 'polar_express' or three finite numbers, not {value!r}."
-    )
 
 
 class MuonState(TypedDict):
@@ -114,14 +43,14 @@ class AbstractMuon(AbstractMatrixRule[State]):
     consistent_rms: OptionalHyper = hyper(None, at_least=0)
     nesterov: bool = option(True)
     ns_steps: int = option(5, at_least=1)
-    ns_coeffs: Literal["standard", "polar_express"] | _Quintic = eqx.field(
-        static=True, default="standard", converter=_as_coeffs
+    ns_coeffs: Literal["standard", "polar_express"] | Quintic = eqx.field(
+        static=True, default="standard", converter=checked_coeffs
     )
     bias_correction: bool = option(True)
 
     # The iteration would lift the rounding noise in a low-rank momentum to full size.
     exact_slots = ("mu",)
-    batch_limit = 2**12  # the iteration on a larger matrix is faster alone, in cache
+    batch_limit = 2**12  # a larger matrix is faster by itself, since it then stays in the cache
 
     def can_carry_rows(self, leaf: Leaf) -> bool:
         return True
@@ -131,8 +60,10 @@ class AbstractMuon(AbstractMatrixRule[State]):
         mu = average(state["mu"], grad, self.beta)
         if self.bias_correction:
             x = momentum_estimate(mu, grad, self.beta, leaf.count, self.nesterov)
+        elif self.nesterov:
+            x = average(mu, grad, self.beta)
         else:
-            x = average(mu, grad, self.beta) if self.nesterov else mu
+            x = mu
         return newton_schulz(leaf.axes.to_matrices(x), self.ns_coeffs, self.ns_steps, self.eps), mu
 
 
@@ -253,7 +184,11 @@ class NorMuon(AbstractMuon[NorMuonState]):
 def even_rows(
     x: Matrices, nu: Array, axes: Axes, b2: Scalar, eps: Scalar
 ) -> tuple[Matrices, Array]:
-    """Each row over its running root mean square, at norm 1 for the matrix; and the new `nu`."""
+    """Divide each row by its running root mean square, and scale each matrix to a norm of 1.
+
+    Returns:
+        Those matrices, and the new running mean squares, `nu`.
+    """
     squares = jnp.mean(abs2(x), 2, keepdims=True)
     nu = average(neurons(axes).to_matrices(nu), squares, b2)
     x = divide(x, safe_sqrt(nu) + eps)

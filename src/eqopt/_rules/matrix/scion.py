@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from ..._base import AbstractMatrixRule, Axes, Hyper, Leaf, hyper, option
 from ..._math import Tensor, average, divide, norm, sign, with_decay
 from ..._math.linalg import Matrices
-from .muon import MuonState, newton_schulz
+from .muon import MuonState
+from .newton_schulz import newton_schulz
 
 
 class Scion(AbstractMatrixRule[MuonState]):
@@ -68,7 +69,7 @@ class Scion(AbstractMatrixRule[MuonState]):
 
     def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes | None:
         axes = self.axes_of(leaf)
-        # As a bare matrix, a vector or a convolution would get another norm.
+        # The mesh hands out plain matrices, and a vector or a convolution needs another norm.
         return axes if len(axes.inputs) == 1 else None
 
     def can_carry_rows(self, leaf: Leaf) -> bool:

@@ -92,7 +92,7 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     matrix_eps: Hyper = hyper(1e-6, above=0, at_most=1)
     graft: Literal["adam", "sgd"] | None = option("adam")
 
-    # The roots magnify what is small in `mu`, its rounding noise too.
+    # The roots magnify the small directions of `mu`, and so would magnify its rounding noise.
     exact_slots = ("mu", "nu", "left", "right", "left_root", "right_root")
 
     def init_matrices(self, param: Tensor, leaf: Leaf) -> ShampooState:
@@ -107,13 +107,16 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
     ) -> tuple[Tensor, ShampooState]:
         direction, moments = self._graft_direction(grad, state, leaf)
         state = state | moments
-        if sides := statistics(leaf.axes.to_matrices(grad), state, self.b2):
-            state |= sides | lax.cond(
+        sides = statistics(leaf.axes.to_matrices(grad), state, self.b2)
+        if sides:
+            roots = lax.cond(
                 self._is_due(leaf),
                 lambda: self._roots(sides, leaf),
                 lambda: {f"{side}_root": state[f"{side}_root"] for side in sides},
             )
+            state |= sides | roots
             momentum = leaf.axes.to_matrices(debias(self.b1, leaf.count) * state["mu"])
+            # Rounding in these products does no more harm than rounding the gradient does.
             whitened = sandwich(state.get("left_root"), momentum, state.get("right_root"))
             if self.graft is not None:
                 length = norm(leaf.axes.to_matrices(direction), PER_MATRIX)

@@ -48,7 +48,7 @@ def _first_basis(factor: Inexact[Array, "size other"]) -> Square:
 
 @factorisation
 def _next_basis(statistic: Square, basis: Square) -> tuple[Square, Int[Array, " size"]]:
-    """One step of subspace iteration, and the old column behind each new one."""
+    """The basis after one step of subspace iteration, and the old position of each column."""
     product = statistic @ basis
     values = jnp.sum(real_product(basis, product), 0)
     noise = _epsilon(basis) ** (2 / 3) * jnp.max(values)
@@ -170,13 +170,16 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
 
 
 def _set_up(grad: Matrices, state: Slots, nu: Matrices) -> tuple[Slots, Matrices]:
+    """The first bases, and `nu` unchanged."""
     return {f"{side}_basis": _first_basis(x) for side, x in factors(grad, state).items()}, nu
 
 
 def _refresh(grad: Matrices, state: Slots, nu: Matrices) -> tuple[Slots, Matrices]:
+    """The next bases, and `nu` reordered to match them."""
     bases = {}
-    for side, axis in (("left", 1), ("right", 2)):
+    for side, axis, other_axis in (("left", 1, 2), ("right", 2, 1)):
         if side in state:
             bases[f"{side}_basis"], order = _next_basis(state[side], state[f"{side}_basis"])
-            nu = jnp.take_along_axis(nu, jnp.expand_dims(order, 3 - axis), axis)
+            # `nu` is stored in these bases, so it must follow their new order.
+            nu = jnp.take_along_axis(nu, jnp.expand_dims(order, other_axis), axis)
     return bases, nu

@@ -13,16 +13,17 @@ from ..._base import Axes, Hyper, Leaf, hyper, option
 from ..._math import Scalar, Tensor, average, divide
 from ..._math.linalg import Matrices, Square, Squares, adjoint, factorisation
 from .kronecker import AbstractKroneckerRule
-from .muon import NorMuonState, even_rows, neurons, newton_schulz
+from .muon import NorMuonState, even_rows, neurons
+from .newton_schulz import newton_schulz
 
 
 @factorisation
 def _inverse_factor(statistic: Square, damping: Scalar) -> Square:
-    """`P` such that `P P^H` inverts the damped statistic, whose mean eigenvalue is made 1."""
+    """`P` such that `P P^H` is the inverse of `statistic / its mean eigenvalue + damping`."""
     identity = jnp.eye(len(statistic), dtype=statistic.dtype)
     mean = jnp.mean(jnp.diag(statistic).real)
-    # Without gradients the statistic fades, and underflows entry by entry. What is left of it is
-    # not positive semidefinite, so it counts as zero from a little before that begins.
+    # While the gradient is zero the statistic decays, and then underflows entry by entry. What is
+    # left is not positive semidefinite, so it is treated as zero from just before that point.
     info = jnp.finfo(mean.dtype)
     has_faded = mean < float(info.tiny / info.eps)
     damped = divide(statistic, jnp.where(has_faded, 0, mean)) + damping * identity
@@ -96,25 +97,31 @@ class WhitenedMuon(AbstractKroneckerRule[WhitenedMuonState]):
     def step_matrices(
         self, grad: Tensor, param: Tensor, state: WhitenedMuonState, leaf: Leaf
     ) -> tuple[Tensor, WhitenedMuonState]:
-        axes, state = leaf.axes, state.copy()
+        axes = leaf.axes
+        state = state.copy()
         state["mu"] = average(state["mu"], grad, self.beta)
         if "right" in state:
-            held = state["right"], state["right_root"]
+            old = state["right"], state["right_root"]
             state["right"], state["right_root"] = lax.cond(
                 self._is_due(leaf),
                 self._refreshed,
-                lambda *_: held,
+                lambda *_: old,
                 axes.to_matrices(grad),
-                held[0],
+                state["right"],
             )
         root = state.get("right_root")
         x = axes.to_matrices(average(state["mu"], grad, self.momentum_share))
-        x = newton_schulz(x if root is None else x @ root, "standard", self.ns_steps, self.eps)
-        x = x if root is None else x @ adjoint(root)
+        if root is not None:
+            x = x @ root
+        x = newton_schulz(x, "standard", self.ns_steps, self.eps)
+        if root is not None:
+            x = x @ adjoint(root)
         x, state["nu"] = even_rows(x, state["nu"], axes, self.b2, self.eps)
-        return self.moved(param, math.sqrt(x.shape[1]) * x, leaf), state
+        _, rows, _ = x.shape
+        return self.moved(param, math.sqrt(rows) * x, leaf), state
 
     def _refreshed(self, grad: Matrices, right: Squares) -> tuple[Squares, Squares]:
+        # The damping is far larger than any rounding, so this product needs no full precision.
         right = average(right, adjoint(grad) @ grad, self.shampoo_beta)
         damping = jnp.full(len(right), self.damping)
         return right, _inverse_factor(*lax.stop_gradient((right, damping)))

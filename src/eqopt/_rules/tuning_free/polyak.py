@@ -39,7 +39,7 @@ from ..._math import (
 )
 
 
-def _polyak_rate(gap: Scalar, slope: Scalar, largest: Scalar) -> Scalar:
+def _polyak_step_size(gap: Scalar, slope: Scalar, largest: Scalar) -> Scalar:
     """`min(gap / slope, largest)`, without the overflow of a quotient that is not used."""
     is_capped = gap >= largest * slope
     return jnp.where(is_capped, largest, divide(gap, jnp.where(is_capped, 1, slope)))
@@ -85,17 +85,19 @@ class PolyakSGD(AbstractTreeRule[NoSlots]):
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
         gap = ctx.value - self.f_min
-        gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
+        if self.variant == "sps+":
+            gap = jnp.maximum(gap, 0)
         slope = dot(grads, grads) + self.eps
-        rate = self.scaling * _polyak_rate(gap, slope, self.max_learning_rate)
-        params = {name: x - times(rate, grads[name]) for name, x in params.items()}
-        return params, self.evolve(estim_lr=rate)
+        step_size = self.scaling * _polyak_step_size(gap, slope, self.max_learning_rate)
+        params = {name: x - times(step_size, grads[name]) for name, x in params.items()}
+        return params, self.evolve(estim_lr=step_size)
 
 
 class MoMoState(TypedDict):
     exp_avg: Tensor
     exp_avg_sq: NotRequired[Magnitudes]
-    gamma: Scalar  # its term of the sum, which must leave with its part of d if it is frozen
+    # This parameter's term of gamma. If the parameter is frozen, the term is dropped with its d.
+    gamma: Scalar
 
 
 class AbstractMoMo(AbstractTreeRule[MoMoState]):
@@ -110,7 +112,7 @@ class AbstractMoMo(AbstractTreeRule[MoMoState]):
 
     estim_lr: Scalar = tracked(0.0)
     _value: Scalar = tracked(0.0)
-    _age: Count = tracked(0)  # of `_value`, which goes on when schedules restart
+    _age: Count = tracked(0)  # how many losses `_value` averages, even if schedules restart
     _bound: Scalar = tracked(None)
 
     needs = ("value",)
@@ -136,28 +138,36 @@ class AbstractMoMo(AbstractTreeRule[MoMoState]):
         return self.evolve(_bound=self.lower_bound)
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
-        age, leaves = increment(self._age), {name: ctx.leaf(self, name) for name in params}
+        age = increment(self._age)
+        leaves = {name: ctx.leaf(self, name) for name in params}
+
+        def debiased(means: Named) -> Named:
+            return {name: self._debiased(x, leaves[name].count) for name, x in means.items()}
+
         value = self._averaged(self._value, ctx.value, age)
-        directions, rule = ctx.map(self, AbstractMoMo._gather, grads, params)
-        d, gamma = (
-            {n: self._debiased(x, leaves[n].count) for n, x in ctx.slot(rule, slot).items()}
-            for slot in ("exp_avg", "gamma")
-        )
-        intercept, slope = self._debiased(value, age) - total(gamma.values()), dot(d, directions)
+        directions, rule = ctx.map(self, AbstractMoMo._accumulate, grads, params)
+        d = debiased(ctx.slot(rule, "exp_avg"))
+        gamma = debiased(ctx.slot(rule, "gamma"))
+        # The model of the loss is `intercept + <d, params>`. `slope` is its fall per unit step.
+        intercept = self._debiased(value, age) - total(gamma.values())
+        slope = dot(d, directions)
 
         ratio = 1 + self.learning_rate * self.weight_decay
         shrunk = {n: times(1 / ratio, x) if leaves[n].decays else x for n, x in params.items()}
-        height, bound = intercept + dot(d, shrunk), self.lower_bound
+        height = intercept + dot(d, shrunk)
+        bound = self.lower_bound
         if self.adapt_lower_bound:
             bound = jnp.maximum(jnp.where(height < self._bound, height / 2, self._bound), bound)
-        rate = _polyak_rate(ratio * jnp.maximum(height - bound, 0), slope, self.learning_rate)
+        gap = ratio * jnp.maximum(height - bound, 0)
+        step_size = _polyak_step_size(gap, slope, self.learning_rate)
         if self.adapt_lower_bound:
-            bound = jnp.maximum(intercept + dot(d, params) - rate * slope / 2, self.lower_bound)
+            halfway = intercept + dot(d, params) - step_size * slope / 2
+            bound = jnp.maximum(halfway, self.lower_bound)
 
-        params = {name: x - times(rate, directions[name]) for name, x in shrunk.items()}
-        return params, rule.evolve(estim_lr=rate, _value=value, _age=age, _bound=bound)
+        params = {name: x - times(step_size, directions[name]) for name, x in shrunk.items()}
+        return params, rule.evolve(estim_lr=step_size, _value=value, _age=age, _bound=bound)
 
-    def _gather(
+    def _accumulate(
         self, grad: Tensor, param: Tensor, state: MoMoState, leaf: Leaf
     ) -> tuple[Tensor, MoMoState]:
         grad = squarable(grad)

@@ -25,7 +25,6 @@ from ..._math import (
     Tensor,
     abs2,
     average,
-    debias,
     divide,
     real_product,
     safe_sqrt,
@@ -35,6 +34,7 @@ from ..._math import (
     widest_real_dtype,
     with_decay,
 )
+from .dadapt import bias_correction
 
 
 class ProdigyState(TypedDict):
@@ -42,7 +42,8 @@ class ProdigyState(TypedDict):
     exp_avg_sq: Magnitudes
     grad_sum: Tensor
     params0: Tensor
-    numerator: Scalar  # its term of r, which must leave with its part of s if it is frozen
+    # This parameter's term of r. If the parameter is frozen, the term is dropped with its s.
+    numerator: Scalar
 
 
 class Prodigy(AbstractTreeRule[ProdigyState]):
@@ -78,7 +79,7 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
         ```python
         opt = eqopt.Prodigy().init(model)
         model, opt = opt.step(grads, model)
-        rate = opt.metrics()["estim_lr"]
+        learning_rate = opt.metrics()["estim_lr"]
         ```
     """
 
@@ -101,13 +102,17 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> ProdigyState:
         zero = jnp.zeros_like(param)
-        moments = {"exp_avg": zero, "exp_avg_sq": zero.real}
-        return {**moments, "grad_sum": zero, "params0": param, "numerator": jnp.zeros_like(self.b1)}  # pyright: ignore[reportReturnType]
+        return {
+            "exp_avg": zero,
+            "exp_avg_sq": zero.real,
+            "grad_sum": zero,
+            "params0": param,
+            "numerator": jnp.zeros_like(self.b1),
+        }
 
     def start(self, params: Named, ctx: Context) -> Self:
-        return self.evolve(
-            estim_lr=self.estim_lr0.astype(widest_real_dtype(x.dtype for x in params.values()))
-        )
+        dtype = widest_real_dtype(x.dtype for x in params.values())
+        return self.evolve(estim_lr=self.estim_lr0.astype(dtype))
 
     def can_carry_rows(self, leaf: Leaf) -> bool:
         return False  # the numerator is a sum over all rows
@@ -123,9 +128,8 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
         d = jnp.maximum(d, self.estim_lr_coef * divide(numerator, length))
 
         # While steps are too small to change any weight, r stays 0 and could never raise d.
-        ceiling = 1e-3 * functools.reduce(
-            jnp.maximum, (jnp.max(abs(x), initial=0) for x in params.values()), 0.0
-        )
+        peaks = (jnp.max(abs(x), initial=0) for x in params.values())
+        ceiling = 1e-3 * functools.reduce(jnp.maximum, peaks, 0.0)
         is_stuck = (self.count > 1) & (numerator == 0) & (length > 0) & (d < ceiling)
         d = jnp.where(is_stuck & (self.learning_rate > 0), 2 * d, d)
 
@@ -135,22 +139,23 @@ class Prodigy(AbstractTreeRule[ProdigyState]):
     def _step(
         self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
     ) -> tuple[Tensor, ProdigyState]:
-        """Adam's part. `apply` has multiplied the gradient, the rate and `eps` by d."""
+        """Adam's step. `apply` has multiplied the gradient, the learning rate and `eps` by d."""
         m = average(state["exp_avg"], grad, self.b1)
         v = average(state["exp_avg_sq"], abs2(grad), self.b2)
         direction = with_decay(m / (safe_sqrt(v) + self.eps), param, self.weight_decay, leaf.decays)
-        return param - self._rate(leaf) * direction, {**state, "exp_avg": m, "exp_avg_sq": v}
+        return param - self._gamma(leaf) * direction, {**state, "exp_avg": m, "exp_avg_sq": v}
 
     def _measure(
         self, grad: Tensor, param: Tensor, state: ProdigyState, leaf: Leaf
     ) -> tuple[Tensor, ProdigyState]:
-        """The new s, and a state with the new r and s. Both are over `estim_lr0`, for range."""
+        """The new s, and the new state. r and s are divided by `estim_lr0`, against underflow."""
         b3 = safe_sqrt(self.b2) if self.b3 is None else self.b3
-        rate, grad = self._rate(leaf), grad / self.estim_lr0
-        r = b3 * state["numerator"] + rate * jnp.sum(real_product(grad, state["params0"] - param))
-        s = b3 * state["grad_sum"] + times(self.estim_lr if self.safeguard_warmup else rate, grad)
+        gamma = self._gamma(leaf)
+        grad = grad / self.estim_lr0
+        r = b3 * state["numerator"] + gamma * jnp.sum(real_product(grad, state["params0"] - param))
+        weight = self.estim_lr if self.safeguard_warmup else gamma
+        s = b3 * state["grad_sum"] + times(weight, grad)
         return s, {**state, "numerator": r, "grad_sum": s}
 
-    def _rate(self, leaf: Leaf) -> Scalar:
-        correction = debias(self.b1, leaf.count) / jnp.sqrt(debias(self.b2, leaf.count))
-        return self.learning_rate * correction
+    def _gamma(self, leaf: Leaf) -> Scalar:
+        return self.learning_rate * bias_correction(self.b1, self.b2, leaf.count)

@@ -42,7 +42,7 @@ class ScheduleFreeState(TypedDict):
 class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
     """The three sequences of a schedule-free method, around any direction.
 
-    The model holds y and the state z, from which the average x follows.
+    The model holds y, and the state holds z. The average x is computed from those two.
     """
 
     learning_rate: Hyper = required_hyper(at_least=0)
@@ -59,23 +59,24 @@ class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
     def _direction(
         self, grad: Tensor, state: ScheduleFreeState, leaf: Leaf
     ) -> tuple[Tensor, ScheduleFreeState]:
-        """The step of z before rate and decay, and the slots that it needs."""
+        """The step of z before the learning rate and decay, and the slots that it needs."""
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> ScheduleFreeState:
         zero = jnp.zeros_like(self.b1)
-        # x follows from the b1 that made y, which a schedule or replace may since have changed.
+        # To compute x, keep the b1 that made y. A schedule or `replace` may change `self.b1`.
         return {"z": param, "b1": self.b1, "max_lr": zero, "weight_sum": zero}
 
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: ScheduleFreeState, leaf: Leaf
     ) -> tuple[Tensor, ScheduleFreeState]:
-        rate = self._warmed_up(self.learning_rate, leaf.count)
-        max_lr = jnp.maximum(state["max_lr"], rate)
+        learning_rate = self._warmed_up(self.learning_rate, leaf.count)
+        max_lr = jnp.maximum(state["max_lr"], learning_rate)
         weight = max_lr**self.weight_lr_power
         weight_sum = state["weight_sum"] + weight
 
         direction, state = self._direction(grad, state, leaf)
-        z = state["z"] - rate * with_decay(direction, param, self.weight_decay, leaf.decays)
+        direction = with_decay(direction, param, self.weight_decay, leaf.decays)
+        z = state["z"] - learning_rate * direction
         x = self.eval_leaf(param, state, leaf)
         x += divide(weight, weight_sum) * (z - x)
         y = x + (1 - self.b1) * (z - x)
@@ -84,15 +85,16 @@ class AbstractScheduleFree(AbstractRule[ScheduleFreeState]):
     def eval_leaf(self, param: Tensor, state: ScheduleFreeState, leaf: Leaf) -> Tensor:
         return param + (1 / state["b1"] - 1) * (param - state["z"])
 
-    def _warmed_up(self, rate: Scalar, count: Count) -> Scalar:
+    def _warmed_up(self, learning_rate: Scalar, count: Count) -> Scalar:
         if self.warmup_steps is None:
-            return rate
-        share = divide(count.astype(rate.dtype), self.warmup_steps.astype(rate.dtype), otherwise=1)
-        return rate * jnp.minimum(share, 1)
+            return learning_rate
+        dtype = learning_rate.dtype
+        share = divide(count.astype(dtype), self.warmup_steps.astype(dtype), otherwise=1)
+        return learning_rate * jnp.minimum(share, 1)
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
-        rate = self._warmed_up(self.learning_rate, increment(self.count))
-        return metrics | {"learning_rate": rate}
+        learning_rate = self._warmed_up(self.learning_rate, increment(self.count))
+        return metrics | {"learning_rate": learning_rate}
 
 
 class ScheduleFreeSGD(AbstractScheduleFree):

@@ -48,7 +48,9 @@ class Chain(AbstractWrapper[Inner]):
     def refuses(self) -> Refusals:  # pyright: ignore[reportIncompatibleVariableOverride]
         for transform in map(type, self.transforms):
             if transform.init_leaf is not AbstractTransform.init_leaf:
-                reason = f"a NaN would spoil the state of {transform.__name__} first"
+                reason = (
+                    f"a NaN would reach the state of {transform.__name__} before it was noticed"
+                )
                 return {**USES_LOSS, "guards": reason}
         return USES_LOSS
 

@@ -11,7 +11,9 @@ from ..._math import Flag, Named
 
 
 def _as_axes(axes: Hashable | Iterable[Hashable]) -> tuple[Hashable, ...]:
-    return tuple(axes) if isinstance(axes, Iterable) and not isinstance(axes, str) else (axes,)
+    if isinstance(axes, Iterable) and not isinstance(axes, str):
+        return tuple(axes)
+    return (axes,)
 
 
 class Distributed(AbstractWrapper[Inner]):

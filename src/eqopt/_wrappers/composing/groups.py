@@ -6,7 +6,7 @@ from ..._base import AbstractOptimizer, AbstractWrapper, Context, Leaf, Selector
 from ..._math import Flag, Named, described, some
 from ..refusals import USES_LOSS
 
-_ONE_COUNT = "the groups would no longer share one count"
+_ONE_COUNT = "each group would then count its steps differently"
 
 _DECLARE = "An array that no layer owns has only the role that init's trace= or roles= gives it."
 
@@ -45,7 +45,8 @@ class Groups(AbstractWrapper[Any]):
         **groups: tuple[Selector, AbstractOptimizer],
     ):
         for name, group in groups.items():
-            if not isinstance(group, tuple | list) or len(group) != 2 or hasattr(group, "update"):
+            is_pair = isinstance(group, tuple | list) and len(group) == 2
+            if not is_pair or hasattr(group, "update"):  # an optax transformation is a pair too
                 raise TypeError(
                     f"Group {name} must be a pair, (selector, optimizer), not {described(group)}."
                 )
@@ -55,14 +56,15 @@ class Groups(AbstractWrapper[Any]):
                     f"{described(group[1])}."
                 )
             if "/" in name:
-                raise ValueError(f"A group's name cannot hold a slash, as {name!r} does.")
+                raise ValueError(f"A group's name cannot contain a slash, as {name!r} does.")
         if not isinstance(rest, AbstractOptimizer | None):
             raise TypeError(f"rest must be an optimizer, with no selector, not {described(rest)}.")
         if not groups and rest is None:
             raise TypeError("Groups needs at least one name=(selector, optimizer).")
-        self.inner = {name: opt for name, (_, opt) in groups.items()} | (
-            {} if rest is None else {"rest": rest}
-        )
+        inner = {name: opt for name, (_, opt) in groups.items()}
+        if rest is not None:
+            inner["rest"] = rest
+        self.inner = inner
         self._selectors = tuple((f"Group {name}", chosen) for name, (chosen, _) in groups.items())
 
     def start(self, params: Named, ctx: Context) -> Self:
@@ -70,8 +72,10 @@ class Groups(AbstractWrapper[Any]):
         for name, chosen in self._groups():
             own = set(chosen) - taken
             if not own and (chosen or not chosen.may_be_empty):
-                cause = "Earlier groups took all that it picks."
-                cause = cause if chosen else f"It picks none of {some(params)}. {_DECLARE}"
+                if chosen:
+                    cause = "Earlier groups took all the parameters that it picks."
+                else:
+                    cause = f"It picks none of {some(params)}. {_DECLARE}"
                 raise ValueError(f"Group {name} matches no parameter. {cause}")
             inner[name] = ctx.init(self.inner[name], own)
             taken |= own

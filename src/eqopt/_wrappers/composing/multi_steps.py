@@ -56,9 +56,9 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
 
     has_updated: Bool[Array, ""] = tracked(False)
     mini_step: Count = tracked(0)
-    _weight: Scalar = tracked(0.0)  # of the gradients that are waiting
-    _holds_sum: Bool[Array, ""] = tracked(False)  # `use_grad_mean` may change while they wait
-    _value: Scalar | None = tracked(None)  # their loss, if an optimizer within needs it
+    _weight: Scalar = tracked(0.0)  # the total weight of the accumulated gradients
+    _holds_sum: Bool[Array, ""] = tracked(False)  # `use_grad_mean` may change midway
+    _value: Scalar | None = tracked(None)  # their loss, if an inner optimizer needs it
 
     moves_weights = False
     skips_itself = True
@@ -88,35 +88,43 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         accepted = ctx.when & self._accepts(grads, ctx)
         weight = 1.0 if ctx.weight is None else ctx.weight
         total = self._weight + weight
-        # A running mean cannot overflow, as a sum of finite gradients can.
-        unit = divide(jnp.ones_like(total), total) if self.use_grad_mean else jnp.ones_like(total)
-        kept, share = jnp.where(self._holds_sum, 1, self._weight) * unit, weight * unit
-        _, opt = ctx.map(self, MultiSteps._gather, grads, kept, share, when=accepted)
-        value = None if self._value is None else _blend(self._value, kept, ctx.value, share)
+        # The slot holds a running mean, since a sum of finite gradients could overflow.
+        normaliser = jnp.ones_like(total)
+        if self.use_grad_mean:
+            normaliser = divide(normaliser, total)
+        old_share = jnp.where(self._holds_sum, 1, self._weight) * normaliser
+        new_share = weight * normaliser
+        _, opt = ctx.map(self, MultiSteps._accumulate, grads, old_share, new_share, when=accepted)
+        value = None
+        if self._value is not None:
+            value = _blend(self._value, old_share, ctx.value, new_share)
 
         is_full = accepted & (self.mini_step + 1 >= self.every_k)
-        gathered, passed = ctx.slot(opt, "acc_grads"), None if ctx.weight is None else total
+        accumulated = ctx.slot(opt, "acc_grads")
+        inner_weight = None if ctx.weight is None else total
         params, inner, applied = ctx.run(
-            self.inner, gathered, params, is_full, value=value, weight=passed
+            self.inner, accumulated, params, is_full, value=value, weight=inner_weight
         )
-        # The count is never negative. Waiting for it, XLA empties the sums in place of copies.
+        # The count is never negative. The test makes XLA wait until `inner` has read the
+        # gradients, so that it can zero them in place and needs no copy.
         is_spent = is_full & (inner.count >= 0)
-        emptied = run_if(is_spent, lambda xs: jax.tree.map(jnp.zeros_like, xs), gathered)
+        emptied = run_if(is_spent, lambda xs: jax.tree.map(jnp.zeros_like, xs), accumulated)
 
-        waiting = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}
-        waiting = select(accepted, waiting, {name: getattr(self, name) for name in waiting})
+        # These fields advance with each accepted gradient, and return to zero after an update.
+        progress = {"mini_step": self.mini_step + 1, "_weight": total, "_value": value}
+        progress = select(accepted, progress, {name: getattr(self, name) for name in progress})
         opt = ctx.with_slots(opt, acc_grads=emptied).evolve(
             inner=inner,
             has_updated=select(ctx.when, applied, self.has_updated),
             _holds_sum=jnp.where(accepted, not self.use_grad_mean, self._holds_sum),
-            **jax.tree.map(lambda x: jnp.where(is_full, 0, x), waiting),
+            **jax.tree.map(lambda x: jnp.where(is_full, 0, x), progress),
         )
         return params, opt, applied
 
-    def _gather(
-        self, grad: Tensor, kept: Scalar, share: Scalar, state: Accumulator, leaf: Leaf
+    def _accumulate(
+        self, grad: Tensor, old_share: Scalar, new_share: Scalar, state: Accumulator, leaf: Leaf
     ) -> tuple[Tensor, Accumulator]:
-        return grad, {"acc_grads": _blend(state["acc_grads"], kept, grad, share)}
+        return grad, {"acc_grads": _blend(state["acc_grads"], old_share, grad, new_share)}
 
     def _accepts(self, grads: Named, ctx: Context) -> Flag:
         if self.should_skip is None:
@@ -129,6 +137,6 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         return jnp.logical_not(verdict[0])
 
 
-def _blend(old: Array, kept: Scalar, new: Array, share: Scalar) -> Array:
-    """A batch of weight 0 adds nothing, though its mean gradient may be 0 / 0."""
-    return times(kept, old) + times(share, jnp.where(share == 0, 0, new))
+def _blend(old: Array, old_share: Scalar, new: Array, new_share: Scalar) -> Array:
+    """A weighted sum. A batch of weight 0 adds nothing, even if its mean gradient is NaN."""
+    return times(old_share, old) + times(new_share, jnp.where(new_share == 0, 0, new))

@@ -1,11 +1,11 @@
-"""Optimizers that skip bad gradients, and the tests that spot them."""
+"""Wrappers that skip a step whose gradient is not finite."""
 
 from dataclasses import KW_ONLY
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
 from ..._base import AbstractWrapper, Context, Hyper, Inner, Leaf, hyper, tracked
 from ..._math import (
@@ -13,52 +13,22 @@ from ..._math import (
     Flag,
     Named,
     Scalar,
-    countable,
     increment,
     is_inexact,
     select,
-    squared_global_norm,
     times,
     widened,
 )
 from ..refusals import USES_LOSS
 
 _LEAST_SCALE = 2.0**-7  # any less, and float16 would lose the gradients of an ordinary loss
-
-
-def skip_not_finite(grads: PyTree) -> tuple[Array, dict[str, Array]]:
-    """A `should_skip` for `MultiSteps`: skip if any element is inf or NaN.
-
-    Returns:
-        The decision, and a dict with `should_skip` and `num_not_finite`, a count of elements.
-    """
-    counts = (jnp.sum(~jnp.isfinite(x), dtype=jnp.int32) for x in _floats(grads))
-    num_not_finite = sum(counts, jnp.zeros((), jnp.int32))
-    skip = num_not_finite > 0
-    return skip, {"should_skip": skip, "num_not_finite": num_not_finite}
-
-
-def skip_large_updates(
-    grads: PyTree, max_squared_norm: ArrayLike
-) -> tuple[Array, dict[str, Array]]:
-    """A `should_skip` for `MultiSteps`: skip unless the squared norm is below the limit.
-
-    That skips inf and NaN too. Bind the limit with `functools.partial`.
-
-    Returns:
-        The decision, and a dict with `should_skip` and `norm_squared`.
-    """
-    scaled, scale = squared_global_norm(_floats(grads))
-    norm_squared = scaled / scale / scale
-    skip = ~(norm_squared < jnp.asarray(max_squared_norm, norm_squared.dtype))
-    return skip, {"should_skip": skip, "norm_squared": norm_squared}
-
-
-def _floats(tree: PyTree) -> list[Array]:
-    return [jnp.asarray(x) for x in jax.tree.leaves(countable(tree)) if is_inexact(x)]
+_LARGEST_SCALE = 2.0**100
+_FLOAT16_OVERFLOW = 65520  # the least number that rounds to infinity
 
 
 class AbstractGuard(AbstractWrapper[Inner]):
+    """Runs `inner` only on finite input, and counts the steps that it skips."""
+
     skipped: Count = tracked(0)
     skipped_in_a_row: Count = tracked(0)
 
@@ -86,12 +56,12 @@ class AbstractGuard(AbstractWrapper[Inner]):
         return moved, guard, applied
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
-        if "has_updated" in metrics:  # the inner optimizer never heard of a skipped step
+        if "has_updated" in metrics:  # the inner optimizer does not know of a skipped step
             metrics["has_updated"] &= self.skipped_in_a_row == 0
         return metrics
 
     def _results_to_check(self, params: Named, moved: Named, ctx: Context) -> list[Array]:
-        """What can overflow although the gradient is finite."""
+        """The arrays that can overflow even though the gradient is finite."""
         results = []
         for name, old in params.items():
             if ctx.parameters[name].dtype == jnp.float16:
@@ -104,7 +74,7 @@ class AbstractGuard(AbstractWrapper[Inner]):
 
 def _overflow(old: Array, new: Array) -> Array:
     """Infinite where a finite weight has left the range of float16, and zero elsewhere."""
-    return jnp.where(jnp.isfinite(old) & ~(abs(new) < 65520), jnp.inf, 0)
+    return jnp.where(jnp.isfinite(old) & ~(abs(new) < _FLOAT16_OVERFLOW), jnp.inf, 0)
 
 
 class SkipNonFinite(AbstractGuard[Inner]):
@@ -179,8 +149,7 @@ class LossScale(AbstractGuard[Inner]):
         streak = jnp.where(finite, self._finite_in_a_row + 1, 0)
         grows = streak >= self.growth_interval
         factor = jnp.where(finite, jnp.where(grows, self.growth_factor, 1), self.backoff_factor)
-        scale = jnp.clip(
-            factor * self.loss_scale, jnp.minimum(self.init_scale, _LEAST_SCALE), 2.0**100
-        )
+        scale = factor * self.loss_scale
+        scale = jnp.clip(scale, jnp.minimum(self.init_scale, _LEAST_SCALE), _LARGEST_SCALE)
         streak = jnp.where(grows, 0, streak)
         return params, guard.evolve(loss_scale=scale, _finite_in_a_row=streak), applied

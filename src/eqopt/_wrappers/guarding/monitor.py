@@ -11,7 +11,8 @@ from ..._base import AbstractWrapper, Context, Inner, tracked
 from ..._math import Count, Flag, Named, Scalar, Tensor, abs2, global_norm, norm, run_if
 from ..._math.platforms import per_platform
 
-_LARGE = 2**18  # from here on, on a CPU, a pass over an array costs more than a branch around it
+# On a CPU, a pass over an array of this many entries costs more than a branch that avoids it.
+_LARGE = 2**18
 
 
 class Reading(NamedTuple):
@@ -54,7 +55,7 @@ class Monitor(AbstractWrapper[Inner]):
             zero = jnp.zeros((), jnp.finfo(x.dtype).dtype)
             return Reading(zero, jnp.zeros((), jnp.int32), zero, zero)
 
-        return self._noting({name: blank(x) for name, x in params.items()})
+        return self._with_readings({name: blank(x) for name, x in params.items()})
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moved, inner, applied = ctx.run(self.inner, grads, params)
@@ -67,13 +68,14 @@ class Monitor(AbstractWrapper[Inner]):
                 readings[name] = _read_without_branches(*arrays)
             else:
                 readings[name] = _read_large(*arrays, applied)
-        return moved, self._noting(readings).evolve(inner=inner), applied
+        return moved, self._with_readings(readings).evolve(inner=inner), applied
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
+        # An inner `Monitor` has the same keys. Its metrics stay available under a prefix.
         shadowed = {f"inner/{key}": x for key, x in metrics.items() if key in self._readings}
         return metrics | shadowed | self._readings
 
-    def _noting(self, readings: dict[str, Reading]) -> Self:
+    def _with_readings(self, readings: dict[str, Reading]) -> Self:
         kinds = ("update_norm", "param_norm") if self.within("no_gradient") else Reading._fields
         flat = {f"{k}/{name}": getattr(x, k) for name, x in readings.items() for k in kinds}
         return self.evolve(_readings=flat)
@@ -108,7 +110,7 @@ def _read_with_branches(grad: Tensor, old: Tensor, new: Tensor, applied: Flag) -
 
 
 def _read_shards(grad: Tensor, old: Tensor, new: Tensor, name: str, ctx: Context) -> Reading:
-    # A norm knows to count a replicated parameter once, so the count is taken as one.
+    # `ctx.norm` counts a replicated parameter once, so count bad entries by a squared norm of ones.
     arrays = grad, jnp.where(jnp.isfinite(grad), 0, jnp.ones_like(grad)), new - old, new
     grad_norm, root, update_norm, param_norm = (ctx.norm({name: x}) for x in arrays)
     return Reading(grad_norm, jnp.round(root**2).astype(jnp.int32), update_norm, param_norm)

@@ -29,7 +29,7 @@ class Path(TypedDict):
 
 
 class Bets(TypedDict):
-    """One entry for each decay."""
+    """The arrays of the formula in `Mechanic`, with one entry for each beta."""
 
     m: Float[Array, " betas"]
     v: Float[Array, " betas"]
@@ -82,7 +82,7 @@ class Mechanic(AbstractWrapper[Inner, Path]):
     traits = ("owns_weights",)
     exact_slots = ("x0", "delta")
     refuses = {
-        "accumulates": "it would judge the step of many batches on the last",
+        "accumulates": "it would judge the step of many batches by the last batch alone",
         "keeps_weights": ("its copy of the weights would miss the scale", "Keep one of them."),
         "solves": "it finds its own step length, which a scale would undo",
         "searches": ("a scale would undo the step length that it finds", "Keep one of them."),
@@ -101,14 +101,16 @@ class Mechanic(AbstractWrapper[Inner, Path]):
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moved, inner, applied = ctx.run(self.inner, grads, params)
-        delta, kept = ctx.slot(self, "delta"), self.scale / (self.scale + self.eps)
+        delta = ctx.slot(self, "delta")
+        kept = self.scale / (self.scale + self.eps)  # the share of delta that optax keeps
         ratio = global_norm(grads.values()) / (global_norm(params.values()) + self.eps)
         h = dot(delta, grads) + self.weight_decay * self.scale * ratio * dot(delta, params)
-        bets = select(applied, self._raised(squarable(kept * h)), self._bets)
+        bets = select(applied, self._updated_bets(squarable(kept * h)), self._bets)
         opt = self.evolve(inner=inner, scale=bets["s"].sum(), _bets=bets)
-        return *ctx.map(opt, Mechanic._placed, params, moved, kept, when=applied), applied
+        params, opt = ctx.map(opt, Mechanic._rescaled, params, moved, kept, when=applied)
+        return params, opt, applied
 
-    def _raised(self, h: Scalar) -> Bets:
+    def _updated_bets(self, h: Scalar) -> Bets:
         old = self._bets
         betas = jnp.asarray(1 - 0.1 ** np.arange(1, self.num_betas + 1), old["s"].dtype)
         r = betas * old["r"] + old["s"] * jnp.clip(h, -old["m"], old["m"])
@@ -117,7 +119,7 @@ class Mechanic(AbstractWrapper[Inner, Path]):
         wealth = self.s_init / self.num_betas * m + jnp.maximum(r, 0)
         return {"m": m, "v": v, "r": r, "s": wealth / (safe_sqrt(v) + self.eps)}
 
-    def _placed(
+    def _rescaled(
         self, param: Tensor, moved: Tensor, kept: Scalar, state: Path, leaf: Leaf
     ) -> tuple[Tensor, Path]:
         delta = times(kept, state["delta"]) + (param - moved)

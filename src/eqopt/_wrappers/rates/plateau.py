@@ -1,7 +1,6 @@
 """Lower the learning rate when a validation metric stalls."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Self
@@ -12,8 +11,7 @@ from jaxtyping import Array
 from ..._base import AbstractWrapper, Hyper, Inner, Leaf, Parameter, hyper, tracked
 from ..._math import Count, Scalar, times
 
-# A rule's rate, perhaps in a group, but not what `Monitor` reports of a parameter so named.
-_RATE = re.compile(r"((?!(grad_norm|update_norm|param_norm|nonfinite)/)[^/]+/)*learning_rate")
+_PER_PARAMETER = {"grad_norm", "update_norm", "param_norm", "nonfinite"}  # the metrics of `Monitor`
 
 
 class ReduceOnPlateau(AbstractWrapper[Inner]):
@@ -72,5 +70,11 @@ class ReduceOnPlateau(AbstractWrapper[Inner]):
         return True
 
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
-        rates = filter(_RATE.fullmatch, metrics)
-        return metrics | {key: times(self.plateau_scale, metrics[key]) for key in rates}
+        keys = filter(_is_learning_rate, metrics)
+        return metrics | {key: times(self.plateau_scale, metrics[key]) for key in keys}
+
+
+def _is_learning_rate(key: str) -> bool:
+    """Whether a metric is a rule's learning rate, and not about a parameter of that name."""
+    *prefixes, name = key.split("/")
+    return name == "learning_rate" and _PER_PARAMETER.isdisjoint(prefixes)

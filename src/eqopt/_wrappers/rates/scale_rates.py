@@ -21,6 +21,7 @@ from ..._base import (
 )
 from ..._math import Flag, Named, is_real, is_traced, is_whole, show, widened
 from ..._math.control import held_if
+from ..refusals import WHOLE_TREE
 
 Factor: TypeAlias = Float[Array, "..."] | Float[np.ndarray, "..."]
 
@@ -50,12 +51,7 @@ class ScaleRates(AbstractWrapper[Inner]):
 
     moves_weights = False
     elementwise = True
-    refuses = {
-        "whole_tree": (
-            "it takes one step for all parameters, so none has a rate of its own",
-            "Use eqopt.Groups, or scale its learning_rate.",
-        )
-    }
+    refuses = WHOLE_TREE
 
     def __init__(
         self,
@@ -65,7 +61,8 @@ class ScaleRates(AbstractWrapper[Inner]):
         keyed = {}
         for index, (chosen, x) in enumerate(as_pairs(factors, "ScaleRates' factors")):
             key = repr(chosen) if isinstance(chosen, Role) else chosen
-            key = key if isinstance(key, str) and key not in keyed else f"#{index}"
+            if not isinstance(key, str) or key in keyed:
+                key = f"#{index}"
             keyed[key] = chosen, _as_factor(x, chosen)
         self.inner = inner
         self.factors = {key: x for key, (_, x) in keyed.items()}
@@ -73,7 +70,7 @@ class ScaleRates(AbstractWrapper[Inner]):
 
     def start(self, params: Named, ctx: Context) -> Self:
         for key, names, _ in self._matches():
-            # What it picks may be frozen for now, but not all in the hands of another group.
+            # Its parameters may be frozen for now. It is a mistake if another group has them all.
             trained = {name for name in names if not ctx.parameters[name].frozen}
             # A role may match nothing in a group, as it may in a model.
             if trained and trained.isdisjoint(params) and not names.by_role:
@@ -86,7 +83,8 @@ class ScaleRates(AbstractWrapper[Inner]):
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moved, inner, applied = ctx.run(self.inner, grads, params)
-        # The engine holds a rule's result at a rate of 0, without keeping the old weights alive.
+        # At a factor of 0 the engine already leaves a rule's weights unchanged, at no cost in
+        # memory. Only a wrapper or a line search inside this one could still move them.
         if self.within("moves_weights", "searches"):
             factors = self.rate_factors({name: ctx.parameters[name] for name in params})
             for name, factor in factors.items():
@@ -97,11 +95,12 @@ class ScaleRates(AbstractWrapper[Inner]):
         return [(None, self.inner), (None, self.factors)]
 
     def _matches(self) -> list[tuple[str, Any, Any]]:
+        """Each key, with the names that its selector picked and with its factor."""
         pairs = zip(sorted(self.factors), self._selectors, strict=True)
         return [(key, names, self.factors[key]) for key, (_, names) in pairs]
 
     def rate_factors(self, parameters: Mapping[str, Parameter]) -> Named:
-        rates = {}
+        products = {}
         for key, names, factor in self._matches():
             for name in (name for name in names if name in parameters):
                 shape = parameters[name].shape
@@ -112,13 +111,15 @@ class ScaleRates(AbstractWrapper[Inner]):
                         f"line up with the leading axes of {name}, of shape {shape}."
                     )
                 aligned = jnp.expand_dims(factor, range(factor.ndim, len(shape)))
-                rates[name] = rates[name] * aligned if name in rates else aligned
-        return rates
+                products[name] = products[name] * aligned if name in products else aligned
+        return products
 
 
 def _as_factor(value: Any, chosen: Selector) -> Factor:
     label = f"ScaleRates: the factor for {show(chosen)}"
-    x = (jnp if is_traced(value) else np).asarray(value) if isinstance(value, Sequence) else value
+    x = value
+    if isinstance(value, Sequence):
+        x = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not (is_real(x) or is_whole(x) or isinstance(x, bool)):
         raise TypeError(f"{label} must be a real number or an array, not {show(value)}.")
     # Numbers become NumPy arrays, since JAX arrays would start the backend.

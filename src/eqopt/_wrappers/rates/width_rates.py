@@ -20,7 +20,7 @@ from ..._base import (
     selector,
 )
 from ..._math import Named
-from .scale_rates import ScaleRates
+from ..refusals import WHOLE_TREE
 
 
 class ScaleRatesByWidth(AbstractWrapper[Inner]):
@@ -52,7 +52,7 @@ class ScaleRatesByWidth(AbstractWrapper[Inner]):
 
     # It is not `elementwise`: one shard of a parameter does not tell its width.
     moves_weights = False
-    refuses = ScaleRates.refuses
+    refuses = WHOLE_TREE
 
     def start(self, params: Named, ctx: Context) -> Self:
         for name, parameter in self._matrices({n: ctx.parameters[n] for n in params}).items():

@@ -17,7 +17,7 @@ class Move(NamedTuple):
 
     param: Tensor
     grad: Tensor
-    rate: Scalar
+    learning_rate: Scalar
     step: Tensor
     decay: Tensor
 
@@ -30,6 +30,8 @@ State = TypeVar("State", default=Slots)
 
 
 class AbstractModifier(AbstractWrapper[Inner, State]):
+    """Splits a rule's update into a `Move` for each parameter, which `_modified` then changes."""
+
     refuses = {"solves": "it solves for its weights or its step length, which reshaping would undo"}
 
     def __check_init__(self) -> None:
@@ -69,26 +71,33 @@ def _has_decoupled_decay(rule: Any) -> bool:
 def _rule_moves(
     rule: Any, grads: Named, params: Named, ctx: Context
 ) -> tuple[dict[str, Move], Any]:
-    """Run the rule with its decay off, which tells the step from the decay."""
-    now, separable = ctx.scheduled(rule), _has_decoupled_decay(rule)
-    undecayed = rule.evolve(weight_decay=jnp.zeros_like(now.weight_decay)) if separable else rule
+    """Each parameter's move, and the updated rule. It runs with no decay, to isolate the step."""
+    now = ctx.scheduled(rule)
+    is_decoupled = _has_decoupled_decay(rule)
+    undecayed = rule
+    if is_decoupled:
+        undecayed = rule.evolve(weight_decay=jnp.zeros_like(now.weight_decay))
     new, stepped, _ = ctx.run(undecayed, grads, params)
 
-    # Subtracting loses a step below the weights' spacing. Most rules take the same step
-    # from zero, where nothing is lost; XLA shares the work between the two runs.
+    # `param - new` loses a step that is smaller than the last bit of the weight. Most rules take
+    # the same step from weights of zero, where nothing is lost. So that step is used wherever the
+    # two agree up to rounding. XLA shares the work between the two runs.
     from_zero, *_ = ctx.run(undecayed, grads, jax.tree.map(jnp.zeros_like, params))
 
     def move(name: str, param: Array) -> Move:
-        rate = (now.learning_rate * ctx.rates.get(name, 1)).astype(param.real.dtype)
-        step, decay = param - new[name], jnp.zeros_like(param)
+        learning_rate = (now.learning_rate * ctx.rates.get(name, 1)).astype(param.real.dtype)
+        step = param - new[name]
+        decay = jnp.zeros_like(param)
         rounding = float(jnp.finfo(param.dtype).eps) * jnp.maximum(abs(param), abs(step))
         step = jnp.where(abs(step + from_zero[name]) <= rounding, -from_zero[name], step)
-        if separable and ctx.leaf(rule, name).decays:
-            decay = rate * times(now.weight_decay, param)
-        return Move(param, grads[name], rate, step, decay)
+        if is_decoupled and ctx.leaf(rule, name).decays:
+            decay = learning_rate * times(now.weight_decay, param)
+        return Move(param, grads[name], learning_rate, step, decay)
 
     moves = {name: move(name, param) for name, param in params.items()}
-    return moves, stepped.evolve(weight_decay=rule.weight_decay) if separable else stepped
+    if is_decoupled:
+        stepped = stepped.evolve(weight_decay=rule.weight_decay)
+    return moves, stepped
 
 
 class Cautious(AbstractModifier[Inner, Slots]):
@@ -109,7 +118,7 @@ class Cautious(AbstractModifier[Inner, Slots]):
     """
 
     def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move:
-        # Signs, since a product of two small numbers can underflow.
+        # Multiply the signs, since a product of two small numbers can underflow.
         agrees = real_product(jnp.sign(move.step), jnp.sign(move.grad)) > 0
         mask = agrees.astype(move.step.real.dtype)
         share = jnp.mean(mask, leaf.axes.layer, keepdims=True)
@@ -136,7 +145,7 @@ class CautiousDecay(AbstractModifier[Inner, Slots]):
     def __check_init__(self) -> None:
         if isinstance(rule := self._rule(), AbstractRule) and not _has_decoupled_decay(rule):
             raise TypeError(
-                f"CautiousDecay needs a rule with decoupled weight decay, such as AdamW, "
+                "CautiousDecay needs a rule with decoupled weight decay, such as AdamW, "
                 f"Lion or Muon. This {type(rule).__name__} has none."
             )
 
@@ -181,7 +190,7 @@ class Hyperball(AbstractModifier[Inner, Radius]):
         def on_sphere(x: Array) -> Array:
             return x * divide(radius, norm(x, leaf.axes.layer))
 
-        target = on_sphere(move.param - times(move.rate, on_sphere(move.step)))
+        target = on_sphere(move.param - times(move.learning_rate, on_sphere(move.step)))
         return move._replace(
             step=jnp.where(radius > 0, move.param - target, move.step),
             decay=jnp.where(radius > 0, 0, move.decay),

@@ -32,11 +32,12 @@ class SAM(AbstractWrapper[Inner]):
     refuses = {"searches": "a line search needs the gradient of the loss that it searches"}
 
     def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
+        # This is the norm of `scale * grads`, which neither overflows nor underflows.
         length, scale = scaled_global_norm(grads.values())
-        reach = times(self.rho, divide(jnp.ones_like(length), length))
-        uphill = {
-            n: x + times(reach, times(scale, grads[n])) for n, x in ctx.rounded(params).items()
-        }
+        step_size = times(self.rho, divide(jnp.ones_like(length), length))
+        uphill = {}
+        for name, param in ctx.rounded(params).items():
+            uphill[name] = param + times(step_size, times(scale, grads[name]))
         # In half precision, rounding to the nearest would undo most of so small a move.
         _, sharp = ctx.value_and_grad(ctx.rounded(uphill, "stochastic"))
         # A guard must see a bad first gradient, whatever the second turns out to be.

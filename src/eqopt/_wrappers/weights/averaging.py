@@ -1,6 +1,6 @@
-"""Optimizers that average weights."""
+"""A running average of the weights, to evaluate with."""
 
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -8,24 +8,19 @@ from jaxtyping import Array, Float
 from ..._base import (
     AbstractWrapper,
     Context,
-    Hyper,
     Inner,
     Leaf,
     OptionalHyper,
-    hyper,
     required_hyper,
 )
-from ..._math import Flag, Named, Tensor, divide, select, times
+from ..._math import Flag, Named, Tensor, divide
 
 
 class Average(TypedDict):
     average: Tensor
     residue: Tensor  # what rounding has left out of the average
-    weight: Float[Array, "*rows"]  # of all that it holds, by row, since `Carry` can add rows
-
-
-class SlowWeights(TypedDict):
-    slow: Tensor
+    # The total weight of the updates so far. Each row has its own, since `Carry` can add rows.
+    weight: Float[Array, "*rows"]
 
 
 class AverageWeights(AbstractWrapper[Inner, Average]):
@@ -63,7 +58,8 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
     def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
         if self.within("owns_weights"):
             params = ctx.evaluate(self.inner, params)
-        return ctx.map(self, AverageWeights._blend, params, when=applied)[1]
+        _, opt = ctx.map(self, AverageWeights._blend, params, when=applied)
+        return opt
 
     def evaluate(self, params: Named, ctx: Context) -> Named:
         average, weight = ctx.slot(self, "average"), ctx.slot(self, "weight")
@@ -71,9 +67,11 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
 
     def upgrade(self, ctx: Context) -> dict[str, Array]:
         def weight(name: str, like: Array) -> Array:
-            age, decay = ctx.leaf(self, name).count.astype(like.dtype), self.decay
-            decay = decay(self.count) if callable(decay) else decay
-            return jnp.full_like(like, age if decay is None else 1 - decay.astype(age.dtype) ** age)
+            age = ctx.leaf(self, name).count.astype(like.dtype)
+            if self.decay is None:
+                return jnp.full_like(like, age)
+            decay: Any = self.decay(self.count) if callable(self.decay) else self.decay
+            return jnp.full_like(like, 1 - decay.astype(age.dtype) ** age)
 
         found = {}
         for name, like in ctx.slot(self, "weight").items():
@@ -83,9 +81,11 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
         return found
 
     def _blend(self, param: Tensor, state: Average, leaf: Leaf) -> tuple[Tensor, Average]:
-        fade, entry = (1, 1) if self.decay is None else (self.decay, 1 - self.decay)
-        weight = fade * state["weight"] + entry
-        share = divide(jnp.asarray(entry), weight)
+        decay, latest_weight = 1, 1
+        if self.decay is not None:
+            decay, latest_weight = self.decay, 1 - self.decay
+        weight = decay * state["weight"] + latest_weight
+        share = divide(jnp.asarray(latest_weight), weight)
         # With a decay near 1, an increment can be smaller than the last bit of the average.
         # Kahan's summation keeps what is rounded away, and adds it to the next increment.
         gap = (param - state["average"]) - state["residue"]
@@ -93,39 +93,3 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
         average = state["average"] + increment
         residue = increment - (average - state["average"])
         return param, {"average": average, "residue": residue, "weight": weight}
-
-
-class Lookahead(AbstractWrapper[Inner, SlowWeights]):
-    r"""Every `sync_period` updates, pull slow weights toward the model's and restart there.
-
-    $$\phi \leftarrow \phi + \alpha (\theta - \phi), \qquad \theta \leftarrow \phi$$
-
-    $\alpha$ is `slow_step_size`. The model holds the fast weights $\theta$, and the
-    slow ones are `state["slow"]`.
-
-    Zhang et al., [Lookahead optimizer](https://arxiv.org/abs/1907.08610), 2019.
-
-    Example:
-        ```python
-        opt = eqopt.Lookahead(eqopt.Adam(1e-3), sync_period=5).init(model)
-        ```
-    """
-
-    sync_period: Hyper = hyper(5, at_least=1, integer=True)
-    slow_step_size: Hyper = hyper(0.5, above=0, at_most=1)
-
-    traits = ("keeps_weights",)
-    elementwise = True
-    exact_slots = ("slow",)
-
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> SlowWeights:
-        return {"slow": param}
-
-    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
-        slow = ctx.slot(self, "slow")
-        fast, inner, applied = ctx.run(self.inner, grads, params)
-        pulled = {name: x + times(self.slow_step_size, fast[name] - x) for name, x in slow.items()}
-        pulled = ctx.constrain(inner, pulled)
-        syncs = applied & (inner.count % self.sync_period == 0)
-        opt = ctx.with_slots(self, slow=select(syncs, pulled, slow))
-        return select(syncs, pulled, fast), opt.evolve(inner=inner), applied

@@ -52,25 +52,34 @@ class Projected(AbstractWrapper[Inner]):
         return ("spans_shards",) if self.constrains_to_box() else ()
 
     def start(self, params: Named, ctx: Context) -> Self:
-        # What it picks may be frozen for now, but not all in the hands of another group.
-        picked = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
-        if self.on is not None and (not self.on or (picked and not self._names(params))):
-            raise ValueError("Projected's on matches no parameter of its own.")
+        if self.on is None:
+            return self
+        # Its parameters may be frozen for now. It is a mistake if another group has them all.
+        trained = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
+        if not self.on or (trained and not self._names(params)):
+            raise ValueError("Projected: on= matches no parameter of its own group.")
         return self
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
-        is_inside, bounds = True, None
-        if self.constrains_to_box() and self.within("takes_bounds"):
-            ends = (clipped(end, ctx.bounds) for end in widest(params))
-            lower, upper = (self.constrain(end, ctx) for end in ends)
-            bounds = {**ctx.bounds} | {n: (lower[n], upper[n]) for n in self._names(params)}
-            is_inside = ~differ(clipped(params, bounds), params)
-        params, inner, applied = ctx.run(self.inner, grads, params, is_inside, bounds=bounds)
-        return params, self.evolve(inner=inner), applied | (is_inside ^ True)
+        """Run `inner`. The engine then calls `constrain` on any weights that were updated."""
+        if not (self.constrains_to_box() and self.within("takes_bounds")):
+            params, inner, applied = ctx.run(self.inner, grads, params)
+            return params, self.evolve(inner=inner), applied
+
+        # Projecting the widest bounds so far gives the ends of the box.
+        lower, upper = (self.constrain(clipped(end, ctx.bounds), ctx) for end in widest(params))
+        bounds = {**ctx.bounds} | {name: (lower[name], upper[name]) for name in self._names(params)}
+        # From outside, the solver does not run. The step still counts, so that it is projected.
+        is_outside = differ(clipped(params, bounds), params)
+        params, inner, applied = ctx.run(self.inner, grads, params, ~is_outside, bounds=bounds)
+        return params, self.evolve(inner=inner), applied | is_outside
 
     def constrain(self, params: Named, ctx: Context) -> Named:
         names = self._names(params)
-        for group in filter(None, [[name] for name in names] if self.separately else [names]):
+        if not names:
+            return params
+        groups = [[name] for name in names] if self.separately else [names]
+        for group in groups:
             dtypes = {name: ctx.parameters[name].dtype for name in group}
             params = params | self.projection.project({n: params[n] for n in group}, dtypes)
         return params

@@ -1,4 +1,4 @@
-"""Rules that take their learning rate from an estimate of the distance to a solution."""
+"""Rules that take their learning rate from how far the weights have moved since the start."""
 
 import abc
 import math
@@ -21,36 +21,30 @@ from ..._base import (
     tracked,
 )
 from ..._math import (
-    Magnitudes,
     Named,
     Scalar,
     Tensor,
     abs2,
-    average,
-    debias,
-    divide,
     dot,
     over_root,
-    real_product,
     safe_sqrt,
     select,
     squarable,
     times,
     total,
-    widest_real_dtype,
     with_decay,
 )
 
 
 class DoGState(TypedDict):
     init_params: Tensor
-    # Its terms of the two sums, which must leave with it if it is frozen.
+    # This parameter's terms of the two sums. If the parameter is frozen, they are dropped.
     sq_distance: Scalar
     sq_grads: Scalar
 
 
 class AbstractDoG(AbstractTreeRule[DoGState]):
-    """SGD that steps by the farthest distance from the start, over a root sum of squares."""
+    """SGD whose learning rate is the farthest distance so far, divided by the gradients' size."""
 
     learning_rate: Hyper = hyper(1.0, at_least=0)
     _: KW_ONLY
@@ -58,7 +52,7 @@ class AbstractDoG(AbstractTreeRule[DoGState]):
     no_decay: Selector = selector()
 
     estim_lr: Scalar = tracked(0.0)
-    _guess: Scalar = tracked(0.0)  # of the distance, or 0 before the first update
+    _guess: Scalar = tracked(0.0)  # a floor for the distance, or 0 before the first update
 
     exact_slots = ("init_params",)
     traits = ("solves",)
@@ -68,10 +62,10 @@ class AbstractDoG(AbstractTreeRule[DoGState]):
 
     @abc.abstractmethod
     def _weight(self, distance: Scalar) -> Scalar:
-        """That of this step's gradient in the sum of squares."""
+        """The weight of this step's gradient in the sum of squares."""
 
     @abc.abstractmethod
-    def _rate(self, distance: Scalar, squares: Scalar) -> Scalar: ...
+    def _estimate(self, distance: Scalar, squares: Scalar) -> Scalar: ...
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> DoGState:
         zero = jnp.zeros((), param.real.dtype)
@@ -88,19 +82,19 @@ class AbstractDoG(AbstractTreeRule[DoGState]):
         distance = jnp.maximum(guess, safe_sqrt(total(farthest.values())))
 
         rule = ctx.with_slots(self, sq_distance=farthest)
-        grads, rule = ctx.map(rule, AbstractDoG._gather, grads, params, self._weight(distance))
-        estim_lr = self._rate(distance, total(ctx.slot(rule, "sq_grads").values()))
+        grads, rule = ctx.map(rule, AbstractDoG._accumulate, grads, params, self._weight(distance))
+        estim_lr = self._estimate(distance, total(ctx.slot(rule, "sq_grads").values()))
         steps = {name: times(self.learning_rate * estim_lr, grad) for name, grad in grads.items()}
         moved = {name: x - steps[name] for name, x in params.items()}
 
-        # Steps that rounding swallows add nothing to the distance, and so could never grow.
+        # A step that is rounded away adds nothing to the distance, so steps could never grow.
         taken = {name: x - moved[name] for name, x in params.items()}
-        length, reached, size = (safe_sqrt(dot(x, x)) for x in (steps, taken, params))
-        is_stuck = (reached < length / 2) & (distance < 1e-3 * size)
-        guess = jnp.where(is_stuck, 2 * jnp.maximum(distance, length), guess)
+        step_norm, taken_norm, param_norm = (safe_sqrt(dot(x, x)) for x in (steps, taken, params))
+        is_stuck = (taken_norm < step_norm / 2) & (distance < 1e-3 * param_norm)
+        guess = jnp.where(is_stuck, 2 * jnp.maximum(distance, step_norm), guess)
         return moved, rule.evolve(estim_lr=estim_lr, _guess=guess)
 
-    def _gather(
+    def _accumulate(
         self, grad: Tensor, param: Tensor, weight: Scalar, state: DoGState, leaf: Leaf
     ) -> tuple[Tensor, DoGState]:
         grad = squarable(with_decay(grad, param, self.weight_decay, leaf.decays))
@@ -108,10 +102,10 @@ class AbstractDoG(AbstractTreeRule[DoGState]):
 
 
 def _as_init_step(value: Any) -> Any:
-    kind, size = value if isinstance(value, tuple | list) and len(value) == 2 else (None, None)
-    is_positive = isinstance(size, numbers.Real) and 0 < float(size) < math.inf
-    if kind in ("heuristic", "distance", "learning_rate") and is_positive:
-        return kind, float(value[1])
+    match value:
+        case ["heuristic" | "distance" | "learning_rate" as kind, numbers.Real() as size]:
+            if 0 < float(size) < math.inf:
+                return kind, float(size)
     raise ValueError(
         "DoG's init_step must be a pair of 'heuristic', 'distance' or 'learning_rate' and a "
         f"positive number, not {value!r}."
@@ -159,8 +153,9 @@ class DoG(AbstractDoG):
     def _weight(self, distance: Scalar) -> Scalar:
         return jnp.ones_like(distance)
 
-    def _rate(self, distance: Scalar, squares: Scalar) -> Scalar:
-        return jnp.where(distance == 0, self.init_step[1], over_root(distance, squares, self.eps))
+    def _estimate(self, distance: Scalar, squares: Scalar) -> Scalar:
+        _, first_learning_rate = self.init_step  # only that kind starts at a distance of 0
+        return jnp.where(distance == 0, first_learning_rate, over_root(distance, squares, self.eps))
 
 
 class DoWG(AbstractDoG):
@@ -196,89 +191,5 @@ class DoWG(AbstractDoG):
     def _weight(self, distance: Scalar) -> Scalar:
         return distance**2
 
-    def _rate(self, distance: Scalar, squares: Scalar) -> Scalar:
+    def _estimate(self, distance: Scalar, squares: Scalar) -> Scalar:
         return distance**2 / (safe_sqrt(squares) + self.eps)
-
-
-class DAdaptState(TypedDict):
-    exp_avg: Tensor
-    exp_avg_sq: Magnitudes
-    grad_sum: Tensor
-    numerator: Scalar  # its term of r, which must leave with its part of s if it is frozen
-
-
-class DAdaptAdamW(AbstractTreeRule[DAdaptState]):
-    r"""AdamW that finds its own learning rate $d$, a lower bound on the distance to a solution.
-
-    With $\gamma = \eta d \sqrt{1 - \beta_2^t} / (1 - \beta_1^t)$ and $b = \sqrt{\beta_2}$,
-    $m$ is Adam's first moment of $\gamma g$, and $v$ its second moment of $g$.
-
-    $$r \leftarrow b r + \gamma \left\langle g,
-    \frac{s}{\sqrt{v_{t-1}} + \epsilon} \right\rangle, \qquad
-    s \leftarrow b s + (1 - b) \gamma g, \qquad
-    d \leftarrow \max\left( d, \frac{r}{\|s\|_1} \right)$$
-
-    $$\theta \leftarrow \theta - \frac{m}{\sqrt v + \epsilon} - \gamma \lambda \theta$$
-
-    Leave `learning_rate` at 1, or give it a schedule that peaks there. `metrics()` reports
-    $d$ as `estim_lr`. While $s$ is zero, $d$ is unchanged, whereas in optax it becomes NaN.
-    `Prodigy` is its successor, and raises $d$ sooner.
-
-    Defazio and Mishchenko, [Learning-rate-free learning by
-    D-Adaptation](https://arxiv.org/abs/2301.07733), 2023.
-
-    Attributes:
-        estim_lr0: Where $d$ starts.
-        no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
-
-    Example:
-        ```python
-        opt = eqopt.DAdaptAdamW().init(model)
-        model, opt = opt.step(grads, model)
-        ```
-    """
-
-    learning_rate: Hyper = hyper(1.0, at_least=0)
-    _: KW_ONLY
-    b1: Hyper = hyper(0.9, at_least=0, below=1)
-    b2: Hyper = hyper(0.999, at_least=0, below=1)
-    eps: Hyper = hyper(1e-8, above=0)
-    estim_lr0: Hyper = hyper(1e-6, above=0, initial=True)
-    weight_decay: Hyper = hyper(0.0, at_least=0)
-    no_decay: Selector = selector()
-
-    estim_lr: Scalar = tracked(None)
-
-    traits = ("solves",)
-
-    def init_leaf(self, param: Tensor, leaf: Leaf) -> DAdaptState:
-        zero, r = jnp.zeros_like(param), jnp.zeros((), param.real.dtype)
-        return {"exp_avg": zero, "exp_avg_sq": zero.real, "grad_sum": zero, "numerator": r}
-
-    def start(self, params: Named, ctx: Context) -> Self:
-        dtype = widest_real_dtype(x.dtype for x in params.values())
-        return self.evolve(estim_lr=self.estim_lr0.astype(dtype))
-
-    def can_carry_rows(self, leaf: Leaf) -> bool:
-        return False  # the numerator is a sum over all rows
-
-    def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
-        params, rule = ctx.map(self, DAdaptAdamW._step, grads, params)
-        numerator = total(ctx.slot(rule, "numerator").values())
-        length = total(jnp.abs(s).sum() for s in ctx.slot(rule, "grad_sum").values())
-        return params, rule.evolve(estim_lr=jnp.maximum(self.estim_lr, divide(numerator, length)))
-
-    def _step(
-        self, grad: Tensor, param: Tensor, state: DAdaptState, leaf: Leaf
-    ) -> tuple[Tensor, DAdaptState]:
-        correction = debias(self.b1, leaf.count) / jnp.sqrt(debias(self.b2, leaf.count))
-        rate = self.learning_rate * self.estim_lr * correction
-        grad, b = squarable(grad), safe_sqrt(self.b2)
-        past = state["grad_sum"] / (safe_sqrt(state["exp_avg_sq"]) + self.eps)
-        r = b * state["numerator"] + rate * jnp.sum(real_product(grad, past))
-        s = average(state["grad_sum"], rate * grad, b)
-        m = average(state["exp_avg"], rate * grad, self.b1)
-        v = average(state["exp_avg_sq"], abs2(grad), self.b2)
-        step = m / (safe_sqrt(v) + self.eps)
-        step = with_decay(step, param, rate * self.weight_decay, leaf.decays)
-        return param - step, {"exp_avg": m, "exp_avg_sq": v, "grad_sum": s, "numerator": r}
