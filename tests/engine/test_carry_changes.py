@@ -112,7 +112,7 @@ def test_state_is_not_dropped_in_silence_at_a_count_of_zero():
         ONE, carry=Carry(Adam(0.1).init(ONE).step(ONE, ONE)[1], restart=True)
     )
     for old in (waiting, restarted):
-        dropping(SGD(0.1), ONE, old, "(gathered gradients|Adam's state)")
+        dropping(SGD(0.1), ONE, old, "(accumulated gradients|Adam's state)")
     SGD(0.1).init(ONE, carry=Adam(0.1).init(ONE))
 
 

@@ -141,7 +141,7 @@ def test_a_users_accumulator_is_treated_as_multi_steps_is(accumulator, tmp_path)
 
     with pytest.raises(TypeError, match="gathered so far"):
         eqopt.export_torch_state(opt, ["params"])
-    with pytest.raises(ValueError, match="gathered gradients"):
+    with pytest.raises(ValueError, match="accumulated gradients"):
         eqopt.SkipNonFinite(eqopt.AverageWeights(SGD(1.0), None)).init(p, carry=opt)
     eqopt.save(tmp_path / "run", opt)
     p, opt = eqopt.load(tmp_path / "run", template.init(p)).step(5 * ONE, p, weight=3)

@@ -1,7 +1,7 @@
 """The classes that optimizers derive from. Their methods call the engine.
 
-What this file exports is the public protocol, and all that a built-in may import from the layers
-below, besides the array functions of `_math`.
+This file exports the public protocol. The built-in optimizers may import nothing else from the
+layers below, except the array functions of `_math`.
 """
 
 # ruff: noqa: F401

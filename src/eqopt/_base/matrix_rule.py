@@ -41,8 +41,9 @@ class AbstractMatrixRule(AbstractRule[State]):
 
     Attributes:
         no_decay: A selector for the parameters that are exempt from `weight_decay`.
-        outputs_last: How to read an undeclared array. `True` is `(in, out)`, as in Flax and in
-            `x @ W`, and `False` is `(..., out, in)`. By default such an array is a `TypeError`.
+        outputs_last: How to read an array whose axes are not known from its layer, or from `init`'s
+            `axes=` or `trace=`. `True` is `(in, out)`, as in Flax and in `x @ W`, and `False` is
+            `(..., out, in)`. By default, such an array raises a `TypeError`.
         takes_vectors: Set it in a subclass that accepts biases and other vectors too. Each layer's
             vector is then viewed as one column, and its `leaf.axes.inputs` is empty.
     """
@@ -68,7 +69,10 @@ class AbstractMatrixRule(AbstractRule[State]):
         """The parameter's new value and new state. Both arrays have the parameter's shape."""
 
     def moved(self, param: Tensor, direction: Matrices, leaf: Leaf) -> Tensor:
-        """`param - learning_rate * (direction + weight_decay * param)`."""
+        """Return `param - learning_rate * (direction + weight_decay * param)`.
+
+        `direction` is a batch of matrices, shaped like the result of `leaf.axes.to_matrices`.
+        """
         step = with_decay(leaf.axes.from_matrices(direction), param, self.weight_decay, leaf.decays)
         return param - self.learning_rate * step
 
@@ -82,7 +86,7 @@ class AbstractMatrixRule(AbstractRule[State]):
                 f"{name} updates matrices, and this parameter ({leaf.role!r}, shape "
                 f"{axes.shape}) is not one. Give the others a rule of their own:\n"
                 f"    Groups(hidden=(Role.MATRIX, {name}(...)), rest=AdamW(3e-4))\n"
-                "For arrays that no layer owns, pass trace= to init, which then tells their roles."
+                "If some arrays belong to no known layer, pass trace= to init to infer their roles."
             )
         if not axes.known and self.outputs_last is not None:
             *stack, first, second = range(len(axes.shape))
@@ -104,5 +108,5 @@ class AbstractMatrixRule(AbstractRule[State]):
         return self.step_matrices(grad, param, state, altered(leaf, axes=self.axes_of(leaf)))
 
     def can_carry_rows(self, leaf: Leaf) -> bool:
-        """True only if the first axis indexes whole matrices: a matrix's state may mix rows."""
+        """True only if the first axis runs over whole matrices, whose state may mix their rows."""
         return 0 in self.axes_of(leaf).stack

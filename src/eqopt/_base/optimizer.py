@@ -29,9 +29,12 @@ Aux = TypeVar("Aux")
 
 
 class AbstractOptimizer(AbstractStateful):
-    """An immutable PyTree that holds hyperparameters and state, and updates a model.
+    """The base class of all optimizers: an immutable PyTree of hyperparameters and state.
 
-    To write one, subclass `AbstractRule`, `AbstractTreeRule` or `AbstractWrapper`.
+    Construct an optimizer, call `init` with the model, and then call `step` or `descend` for each
+    batch. No method changes anything in place, so keep the optimizer that it returns.
+
+    To write an optimizer, subclass `AbstractRule`, `AbstractTreeRule` or `AbstractWrapper`.
     """
 
     def step(
@@ -44,17 +47,20 @@ class AbstractOptimizer(AbstractStateful):
     ) -> tuple[Tree, Self]:
         """Apply one gradient, and return the updated model and the updated optimizer.
 
-        It is compiled even when you call it outside jit.
+        Write `model, opt = opt.step(grads, model)`. This does the work of both `update` and
+        `apply_updates` in optax. It is compiled even when you call it outside jit.
 
         Args:
-            grads: The gradient, as `eqx.filter_grad` or `jax.grad` gives it.
+            grads: The gradient, as `eqx.filter_grad` or `jax.grad` returns it.
             params: The model.
-            value: The loss, for a rule that needs it. Under `LossScale`, pass the unscaled loss.
-            weight: This micro-batch's weight in `MultiSteps`, such as its number of tokens.
+            value: The value of the loss, for an optimizer that needs it, such as `PolyakSGD`. Under
+                `LossScale`, pass the unscaled loss.
+            weight: How much this gradient counts when `MultiSteps` averages several, such as the
+                batch's number of tokens.
 
         Raises:
-            TypeError: The gradients, parameters and state disagree, or this optimizer
-                needs `descend`.
+            TypeError: The gradients or the parameters do not match the model that `init` saw, or
+                the optimizer evaluates the loss itself and so needs `descend`.
         """
         layout = setup_of(self).layout
         model, gradient = Flat(params), Flat(grads)
@@ -113,20 +119,24 @@ class AbstractOptimizer(AbstractStateful):
         value_and_grad: tuple[Any, Any] | None = None,
         **kwargs: Any,
     ) -> tuple[Tree, Self, Any]:
-        """Take the gradient of `loss_fn(params, *args, **kwargs)` and apply it.
+        """Compute the gradient of `loss_fn(params, *args, **kwargs)`, and apply it.
+
+        Write `model, opt, loss = opt.descend(loss_fn, model, batch)`. Every optimizer supports
+        this. Those that evaluate the loss themselves, such as `LBFGS` and `SAM`, require it. Call
+        it within a jitted function for speed, since it does not compile the loss by itself.
 
         Args:
-            loss_fn: Returns a real scalar. It is traced anew on every call.
+            loss_fn: A function that takes the model first, and returns a real scalar.
             params: The model.
-            *args: Passed on to `loss_fn`.
-            has_aux: `loss_fn` returns `(loss, aux)`.
-            value_and_grad: What `eqx.filter_value_and_grad(loss_fn)` would return here,
-                if the caller has it already.
-            **kwargs: Passed on to `loss_fn`.
+            *args: Further arguments of `loss_fn`.
+            has_aux: Whether `loss_fn` returns a pair, `(loss, aux)`.
+            value_and_grad: The result of `eqx.filter_value_and_grad(loss_fn)` at `params`, if you
+                have it already. It is then not computed again.
+            **kwargs: Further keyword arguments of `loss_fn`.
 
         Returns:
-            The updated model, the updated optimizer, and the loss before the step, which
-            is `(loss, aux)` with `has_aux`.
+            The updated model, the updated optimizer, and the loss from before the step. With
+            `has_aux`, the last is `(loss, aux)`.
         """
         if not callable(loss_fn):
             raise TypeError(f"loss_fn comes first and must be a function, not {show(loss_fn)}.")
@@ -138,7 +148,11 @@ class AbstractOptimizer(AbstractStateful):
         return params, opt, value
 
     def eval_params(self, params: Tree) -> Tree:
-        """The weights to evaluate with: `params` itself, unless the optimizer averages them."""
+        """Return the model to evaluate or to deploy.
+
+        That is `params` itself, unless the optimizer keeps an average of the weights, as
+        `AverageWeights` and `ScheduleFreeAdamW` do.
+        """
         model, named = read_model(self, params)
         if not having(self, "averages"):
             return params
@@ -147,14 +161,20 @@ class AbstractOptimizer(AbstractStateful):
         return write_model(layout, model, averages)
 
     def master_params(self, params: Tree) -> Tree:
-        """The model in at least float32, with the low bits that compensated rounding stores."""
+        """Return the model in at least float32, with the low bits that the optimizer stores.
+
+        By default, the optimizer keeps 16 more bits for each half-precision weight. See `Storage`.
+        """
         model, named = read_model(self, params)
         setup = setup_of(self)
         frozen = {name: widened(named[name]) for name in setup.layout.untrained}
         return write_model(setup.layout, model, frozen | weights.working_params(setup, named))
 
     def observe(self, value: ArrayLike) -> Self:
-        """Pass a validation metric to `ReduceOnPlateau`. Lower values count as better."""
+        """Pass a validation metric to `ReduceOnPlateau`, and return the updated optimizer.
+
+        Lower values count as better.
+        """
         setup_of(self)
         if not having(self, "listens"):
             raise TypeError(
@@ -173,7 +193,7 @@ class AbstractOptimizer(AbstractStateful):
         return map_components(self, tell)
 
     def summary(self, *, fold: bool = True) -> str:
-        """A table of what will happen to each parameter.
+        """Return a table of how each parameter will be trained.
 
         It gives the parameter's shape, role and axes, its group and rule, the learning rate and
         weight decay of the next update, and the bytes of its state.

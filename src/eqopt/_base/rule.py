@@ -93,24 +93,24 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
 
     @abc.abstractmethod
     def init_leaf(self, param: Tensor, leaf: Leaf) -> State:
-        """The state of one parameter: a dict from slot names to arrays.
+        """Return the initial state of one parameter, as a dict from slot names to arrays.
 
-        A slot that is computed from the values of `param` uses the weights as they are at the first
-        update.
+        A slot that depends on the values of `param` is computed again from the weights that the
+        first update receives. So a user can load pretrained weights after `init`.
         """
 
     @abc.abstractmethod
     def step_leaf(
         self, grad: Tensor, param: Tensor, state: State, leaf: Leaf
     ) -> tuple[Tensor, State]:
-        """The parameter's new value and new state.
+        """Return the parameter's new value and its new state.
 
-        Arrays are at least float32, complex gradients are already conjugated, and each
-        hyperparameter on `self` is a scalar of the same precision.
+        The arrays are at least float32, and complex gradients are already conjugated. Each
+        hyperparameter on `self` is a scalar of the same precision, even if it is a schedule.
         """
 
     def eval_leaf(self, param: Tensor, state: State, leaf: Leaf) -> Tensor:
-        """The value to evaluate with. Override it if that differs from the trained value."""
+        """Return the parameter's value for `eval_params`. By default, that is its trained value."""
         return param
 
     @hook
@@ -199,9 +199,9 @@ class AbstractTreeRule(AbstractOptimizer, Generic[State]):
             params = select(applied, ctx.constrain(self, params), params)
         if applied is True:
             return Outcome(params, altered(rule, _count=ctx.update_number), True)
-        # An attempt that failed on sound input counts too, so that schedules move on.
-        is_sound = all_finite(jax.tree.leaves((ctx.grads, ctx.loss_value)))
-        count = jnp.where(applied | is_sound, ctx.update_number, self.count)
+        # A failed attempt counts too, so that schedules move on, unless its input was not finite.
+        is_finite = all_finite(jax.tree.leaves((ctx.grads, ctx.loss_value)))
+        count = jnp.where(applied | is_finite, ctx.update_number, self.count)
         return Outcome(params, altered(rule, _count=count), applied)
 
     def _implied_tags(self) -> set[Tag]:

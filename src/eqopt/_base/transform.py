@@ -44,7 +44,12 @@ class AbstractTransform(AbstractStateful, Generic[State]):
         return self._count
 
     def update(self, grads: Tree, params: object = None) -> tuple[Tree, Self]:
-        """The transformed gradients, in their own dtypes, and the updated transform."""
+        """Return the transformed gradients, in their original dtypes, and the updated transform.
+
+        Args:
+            grads: The gradient, as `eqx.filter_grad` or `jax.grad` returns it.
+            params: The model, for a transform that reads the weights.
+        """
         layout = setup_of(self).layout
         gradient, named = Flat(grads), None
         if params is not None:

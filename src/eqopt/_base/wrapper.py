@@ -1,4 +1,4 @@
-"""The base class of optimizers that are built around another."""
+"""The base class of optimizers that wrap another optimizer."""
 
 from typing import Any, ClassVar, Generic, Self
 
@@ -25,7 +25,7 @@ _REFUSED_BY_MOVERS: Refusals = {
     "owns_weights": "its state describes the weights that it returns, so nothing may move them"
 }
 _REFUSED_BY_ACCUMULATORS: Refusals = {
-    "searches": ("it would judge the step of many batches on one", _ONE_LOSS),
+    "searches": ("its line search would see only the last batch", _ONE_LOSS),
     "hvp": ("it would see the curvature of one batch only", _ONE_LOSS),
     "uses_loss": "it works with the loss itself, and would be handed gradients of something else",
 }
@@ -92,14 +92,20 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         return inner.count
 
     def within(self, *tags: Tag) -> list[Any]:
-        """The optimizers and transforms inside this one that have any of these traits or needs."""
+        """Return the optimizers and transforms inside this one that have any of these tags.
+
+        A tag is a trait, such as `"guards"`, or an entry of `needs`.
+        """
         check_tags("within", tags, TAGS)
         return [found for child in children(self).values() for found in having(child, *tags)]
 
     def apply(
         self, grads: Named, params: Named, ctx: Context
     ) -> tuple[Named, Self] | tuple[Named, Self, Flag]:
-        """As for `AbstractTreeRule`. By default it runs `inner` and does nothing else."""
+        """Return the new parameters and the new wrapper, as `AbstractTreeRule.apply` does.
+
+        By default, this runs `inner` and does nothing else.
+        """
         params, inner, applied = ctx.run(self.inner, grads, params)
         return params, self.evolve(inner=inner), applied
 
@@ -118,7 +124,7 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         return {"moves_weights"} if self.moves_weights else set()
 
     def _has_updated(self, new: Self, ctx: StepContext) -> Flag:
-        """What the inner optimizer said, if `apply` kept that as it came."""
+        """Whether an update was made, for an `apply` that did not say so itself."""
         for change in ctx.state_changes:
             is_optimizer = kind_of(change.after) in (Kind.RULE, Kind.WRAPPER)
             # The very same array means that `apply` returned this run's optimizer.

@@ -33,9 +33,10 @@ def mean_gradient(grad: Array, axes: AxisNames, value: Any, weight: Scalar | Non
 
 
 def _is_sum_over_replicas(value: Any, axis: Hashable) -> bool:
-    """Under `check_vma`, JAX sums the gradient of replicated weights over the replicas.
+    """Whether a gradient that is the same on all replicas still has to be divided by their number.
 
-    That is the mean already if the loss was averaged first. Only the type of the loss tells.
+    Under `check_vma`, JAX sums the gradient of replicated weights over the replicas. That is
+    already the mean if the loss was averaged first, which only the type of the loss shows.
     """
     if value is None and lax.axis_size(axis) > 1:
         raise TypeError(
@@ -47,6 +48,7 @@ def _is_sum_over_replicas(value: Any, axis: Hashable) -> bool:
 
 
 def mean(x: Any, axes: AxisNames, weight: Scalar | None = None) -> Array:
+    """The mean over the named axes. A replica of `weight` 0 adds nothing, even a NaN."""
     x = widened(x)
     if weight is not None:
         share = divide(widened(weight), mean(weight, axes)).astype(x.dtype)
@@ -56,7 +58,10 @@ def mean(x: Any, axes: AxisNames, weight: Scalar | None = None) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def replicated(x: Array, axes: AxisNames) -> Array:
-    """`x`, which all replicas hold, such that the gradient of a `mean` is the mean gradient."""
+    """`x` itself, marked as a value that all replicas hold.
+
+    The gradient of a `mean` with respect to it is then the mean of the replicas' gradients.
+    """
     return x
 
 
@@ -76,6 +81,7 @@ def is_typed_as_varying(x: Array, axes: AxisNames) -> bool:
 
 
 def everywhere(flag: Array, axes: AxisNames) -> Array:
+    """Whether `flag` is true on every device along the named axes."""
     return lax.psum((~flag).astype(jnp.int32), axes) == 0 if axes else flag
 
 
@@ -109,8 +115,10 @@ def _checksum(x: Array, dtype: Any) -> Scalar:
 
 
 def _tracks_varying_axes(axis: Hashable) -> bool:
+    """Whether types say which arrays vary along this axis, as under `shard_map`'s `check_vma`."""
     return is_typed_as_varying(lax.axis_index(axis), (axis,))
 
 
 def _is_invariant(x: Array, axis: Hashable) -> bool:
+    """Whether the type of `x` says that it is the same on all devices along this axis."""
     return _tracks_varying_axes(axis) and not is_typed_as_varying(x, (axis,))

@@ -63,7 +63,11 @@ def divided(jobs: Sequence[Job], mesh: Any) -> list[PyTree]:
 
 
 def _shares(jobs: Sequence[Job], devices: int) -> Int[np.ndarray, "devices jobs"]:
-    """Deal whole rounds, and then each piece left over, dearest first, to the least busy."""
+    """How many pieces of each job each device gets.
+
+    All devices get equally many. Each piece that is left over, costliest first, then goes to the
+    device with the least work.
+    """
     costs = np.array([job.cost for job in jobs], float)
     shares = np.tile([job.length // devices for job in jobs], (devices, 1))
     for j in np.argsort(-costs, kind="stable"):
@@ -73,7 +77,7 @@ def _shares(jobs: Sequence[Job], devices: int) -> Int[np.ndarray, "devices jobs"
 
 
 def _on_first(function: Callable, pieces: PyTree, count: int, padded_length: int) -> PyTree:
-    """`function` of the first `count` pieces, and zeros for the other padded_length."""
+    """`function` of the first `count` pieces, padded with zeros."""
     if count == 0:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), pieces))
     results = jax.vmap(function)(jax.tree.map(lambda x: x[:count], pieces))

@@ -23,7 +23,7 @@ from .._state.plan import AxisMap
 
 
 class Placement(NamedTuple):
-    """How the parameters are sharded, in terms that name no device and so can pickle."""
+    """How the parameters are sharded. It names no device, so it can be pickled."""
 
     mesh_shape: tuple[tuple[str, int], ...]
     specs: dict[str, tuple]
@@ -41,7 +41,7 @@ def mesh_of(tree: Any) -> Any:
 
 
 def placement_of(params: Named) -> Placement | None:
-    """What a trace could not tell about `params`: their sharding over Auto axes."""
+    """The sharding of `params` over Auto axes, or `None` if there is none or they are traced."""
     mesh = mesh_of(params)
     if mesh is None or not mesh.auto_axes or is_traced(params):
         return None
@@ -49,7 +49,7 @@ def placement_of(params: Named) -> Placement | None:
 
 
 def same_shardings(function: Callable[..., Tree], like: Tree, *args: Any) -> Tree:
-    """`function(*args)`, which need not know about Explicit axes, typed as `like`."""
+    """`function(*args)`, run with Explicit axes made Auto, with its result sharded as `like` is."""
     mesh = mesh_of(like)
     if mesh is None:
         return function(*args)
@@ -58,7 +58,7 @@ def same_shardings(function: Callable[..., Tree], like: Tree, *args: Any) -> Tre
 
 
 def as_the_caller_sees_it(loss: Callable[[Named], Any], params: Named) -> Callable[[Named], Any]:
-    """Let the user's loss, called from within an update, have its Explicit axes back."""
+    """`loss`, with the mesh's Explicit axes restored when it is called from within an update."""
     mesh = mesh_of(params)
     if mesh is None or not mesh.explicit_axes:
         return loss
@@ -73,6 +73,7 @@ def as_the_caller_sees_it(loss: Callable[[Named], Any], params: Named) -> Callab
 
 
 def as_auto(function: Callable, mesh: Any, shardings: Any) -> Callable:
+    """`function`, run with Explicit axes made Auto, and with these shardings for its results."""
     if not mesh.explicit_axes:
         return function
 
@@ -96,6 +97,7 @@ def _sharding(x: Any) -> NamedSharding | None:
 
 
 def spec_of(x: Any) -> tuple:
+    """The partition spec of an array as a tuple, which is empty if it is on no mesh."""
     sharding = _sharding(x)
     return () if sharding is None else tuple(sharding.spec)
 
@@ -108,7 +110,7 @@ def split_axes(spec: tuple) -> tuple:
 def slot_spec(
     shape: tuple[int, ...], axes: AxisMap, param_spec: tuple, mesh: Any, over: str | None
 ) -> tuple:
-    """The partition spec of a slot: its parameter's, and split `over` one more mesh axis."""
+    """A slot's partition spec: that of its parameter, split also along the mesh axis `over`."""
 
     def divides(names: tuple[str, ...], size: int) -> bool:
         return size % math.prod(mesh.shape[name] for name in names) == 0

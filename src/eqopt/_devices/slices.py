@@ -1,4 +1,4 @@
-"""Cut a batch into slices that each span the devices that the batch does."""
+"""Cut a batch into slices, each of which is spread over the same devices as the batch."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ def joined_slices(stacks: list[Array], axis: int) -> Array:
 
 
 def _dividing(spec: tuple, mesh: Any, axis: int, length: int) -> tuple:
-    """`spec`, with `axis` left whole unless its devices divide `length`, as Explicit axes must."""
+    """`spec`, with `axis` unsharded unless its devices divide `length`, as Explicit axes need."""
     if axis < len(spec) and length % math.prod(mesh.shape[x] for x in mesh_axes(spec[axis])):
         return (*spec[:axis], None, *spec[axis + 1 :])
     return spec

@@ -1,4 +1,4 @@
-"""Refuse, at trace time, any tree that does not match what `init` saw."""
+"""Check, while a step is traced, that its arguments match what `init` saw."""
 
 import functools
 
@@ -15,7 +15,7 @@ from .._protocol.nesting import components
 
 
 def read_model(component: Component, params: object) -> tuple[Flat, Named]:
-    """A model taken apart, and its parameters by name, checked against what `init` saw."""
+    """The flattened model, and its parameters by name, checked against what `init` saw."""
     layout = setup_of(component).layout
     model = Flat(params)
     named = layout.read(model)
@@ -24,7 +24,7 @@ def read_model(component: Component, params: object) -> tuple[Flat, Named]:
 
 
 def check_order(grads: Flat, params: Flat) -> None:
-    """Gradients hold None where a model holds a function, which gives swapped arguments away."""
+    """Detect `step(model, grads)`: a model may hold functions, where its gradient holds `None`."""
     strays = []
     for position in _only_in(grads.structure, params.structure):
         leaf = grads.leaves[position]
@@ -47,7 +47,7 @@ def check_params(component: Component, params: Named) -> None:
 
 
 def check_grads(component: Component, grads: Named) -> None:
-    """Each trainable parameter needs a gradient. A frozen one may have one, which must fit."""
+    """Check that each trainable parameter has a gradient. That of a frozen one is optional."""
     layout = setup_of(component).layout
     optional = {name: x for name, x in layout.untrained.items() if name in grads}
     raise_if_any(
@@ -59,7 +59,7 @@ def check_grads(component: Component, grads: Named) -> None:
 
 
 def check_state(outermost: Component) -> None:
-    """Hyperparameters and counts must still be scalars, and slots as `init` made them."""
+    """Check that hyperparameters and counts are scalars, and slots are as `init` made them."""
     for prefix, component in components(outermost):
         expected, found = {}, {}
         plan = setup_of(component).plan
@@ -71,7 +71,7 @@ def check_state(outermost: Component) -> None:
         expected |= plan.expected()
         for slot, buffers in component.state.items():
             for key, buffer in buffers.items():
-                # A codec's instance is told by its codes.
+                # For a compressed slot, check its codes.
                 found[f"{slot}/{key}"] = getattr(buffer, "codes", buffer)
         raise_if_any(
             f"The state of {type(component).__name__} is not as init made it",
@@ -82,7 +82,7 @@ def check_state(outermost: Component) -> None:
 
 
 def check_types(grads: Named, params: Named) -> None:
-    """The contract as jaxtyping states it, once for each distinct pair of shapes."""
+    """Check gradients against parameters with jaxtyping, once for each distinct pair of shapes."""
     examples = {(x.shape, grads[name].shape): name for name, x in params.items()}
     for name in examples.values():
         _shapes_agree(grads[name], params[name])

@@ -1,4 +1,4 @@
-"""What a formula receives besides its arrays: a `Leaf`, and a plain copy of its component."""
+"""What a formula receives besides its arrays: a `Leaf`, and a stripped copy of its component."""
 
 import functools
 import hashlib
@@ -35,20 +35,20 @@ def _leaf_like(role: Role, axes: Axes, decays: bool, selectors: tuple[str, ...])
 
 
 def axes_behind_slots(component: Component, name: str) -> str | None:
-    """The reading of a parameter's axes that its slots depend on, if they depend on any."""
+    """Which axes of a parameter are inputs and outputs, if the meaning of its slots needs that."""
     if not overrides(component, "axes_of"):
         return None
     setup = setup_of(component)
     if all(spec.shape == setup.trainable[name].shape for spec in setup.specs[name].values()):
-        return None  # a momentum, which is the same however the axes are read
+        return None  # slots like a momentum mean the same, whichever axes are the inputs
     axes = component.axes_of(leaf_of(component, name))
     return None if axes is None else str(axes)
 
 
 def selectors_picking(component: Component, name: str) -> tuple[str, ...]:
-    """The component's selector fields that pick this parameter.
+    """The names of the component's selector fields that pick this parameter.
 
-    `no_decay` also picks what gets no gradient, which decay alone would shrink to nothing.
+    `no_decay` also picks a parameter that gets no gradient, which decay would shrink to zero.
     """
     found = []
     for field in arguments(component):
@@ -62,9 +62,9 @@ def selectors_picking(component: Component, name: str) -> tuple[str, ...]:
 
 
 def seed_of(component: Component, name: str) -> tuple[np.uint32, np.uint32]:
-    """Two words that differ for each parameter, component and `Storage.seed`.
+    """Two 32-bit words that differ for each parameter, component and `Storage.seed`.
 
-    As scalars they are literals in a jaxpr, so they cost a formula that draws no noise nothing.
+    As scalars they are literals in a jaxpr, so they cost nothing in a formula that draws no noise.
     """
     setup = setup_of(component)
     text = f"{setup.storage.seed}/{setup.stream}/{name}"

@@ -1,4 +1,4 @@
-"""Shard state like its parameter, and keep parameters sharded as they came."""
+"""Shard state like its parameter, and keep the parameters' sharding through an update."""
 
 import functools
 from collections.abc import Callable
@@ -30,7 +30,7 @@ Update = Callable[[Any, tuple[Named, Any]], tuple[Named, Any]]
 
 
 def built_in_place(build: Callable[[Named], AnyComponent], params: Named) -> AnyComponent:
-    """`build(params)`, with every array sharded from the moment that it exists."""
+    """`build(params)`, with each array created on its devices, and never whole on one of them."""
     mesh = mesh_of(params)
     if mesh is None:
         return placed(build(params), params)
@@ -44,7 +44,7 @@ def built_in_place(build: Callable[[Named], AnyComponent], params: Named) -> Any
 
 
 def placed(component: AnyComponent, params: Named) -> AnyComponent:
-    """`component`, moved to where `params` are."""
+    """`component`, with its state moved to the devices of `params` and sharded like them."""
     mesh, shard_over = mesh_of(params), setup_of(component).storage.shard_over
     if mesh is None:
         if shard_over and params and not is_traced(params):
@@ -61,7 +61,10 @@ def placed(component: AnyComponent, params: Named) -> AnyComponent:
 
 
 def following(component: AnyComponent, params: Named) -> AnyComponent:
-    """Outside jit it can be seen that a model has moved since `init`, so move with it."""
+    """Move the state if the model has been sharded differently since the last step.
+
+    That can be seen only outside jit.
+    """
     setup = setup_of(component)
     if setup.placement is None or not params.keys() >= setup.placement.specs.keys():
         return component
@@ -73,7 +76,7 @@ def following(component: AnyComponent, params: Named) -> AnyComponent:
 
 
 def keeping_shardings(update: Update, params: Named, optimizer: Component) -> Update:
-    """`update`, with XLA choosing all shardings but those of its results."""
+    """`update`, with results that are sharded like its arguments. XLA shards all in between."""
     mesh, setup = mesh_of((params, optimizer)), setup_of(optimizer)
     if mesh is None:
         return update
@@ -88,7 +91,7 @@ def keeping_shardings(update: Update, params: Named, optimizer: Component) -> Up
 
 
 def _constrained(update: Update, specs: dict[str, tuple], inputs: Any, carry: tuple) -> tuple:
-    """Run `update`, holding gradients, weights and state where `init` saw the weights."""
+    """Run `update`, with gradients, weights and state sharded as `init` saw the weights."""
     mesh = mesh_of(carry)
 
     def constrain(x: Array, spec: tuple) -> Array:
@@ -112,7 +115,10 @@ def _constrained(update: Update, specs: dict[str, tuple], inputs: Any, carry: tu
 
 
 def _tied_to(params: Named, component: AnyComponent) -> AnyComponent:
-    """Make fresh state depend on its parameter, which under jit is all that XLA can go by."""
+    """Make fresh state seem to depend on its parameter, so that XLA shards the two alike.
+
+    Under jit, the sharding of a parameter over Auto axes is known only to XLA.
+    """
     mesh = mesh_of(params)
     never, _ = lax.optimization_barrier((jnp.array(False), params))  # XLA cannot see it is false
 
@@ -154,7 +160,7 @@ def _map_arrays(
     on_slot: Callable[[Any, str, AxisMap], Any],
     on_other: Callable[[Any], Any],
 ) -> AnyComponent:
-    """Map `on_slot(array, name, axes)` over the arrays that belong to a parameter."""
+    """Apply `on_slot(array, name, axes)` to each parameter's state, and `on_other` to the rest."""
 
     def map_component(_: str, component: Component) -> Component:
         setup = setup_of(component)

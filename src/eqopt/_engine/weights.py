@@ -1,4 +1,8 @@
-"""Widen a model's weights and gradients on the way in, and round them once on the way out."""
+"""Cast weights and gradients to at least float32 for an update, and round the weights after it.
+
+The *working* precision is float32, or the parameter's own if that is wider. A *remainder* is the 16
+bits of a weight that rounding it to half precision left out.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -26,7 +30,7 @@ from .._protocol.setup import Setup
 
 
 def compensated(setup: Setup) -> list[str]:
-    """The parameters that need a remainder beside them."""
+    """The names of the half-precision parameters whose remainders the optimizer stores."""
     if setup.storage.rounding != "compensated":
         return []
     return [name for name, parameter in setup.trainable.items() if is_half(parameter.dtype)]
@@ -60,7 +64,7 @@ def with_master(component: AnyComponent, params: Named, master: Named) -> AnyCom
 
 
 def working_params(setup: Setup, params: Named) -> Named:
-    """The trainable parameters, strongly typed, with all the bits that are known."""
+    """The trainable parameters in working precision, with their remainders added back."""
     working = {}
     for name, parameter in setup.trainable.items():
         if name in setup.remainders:
@@ -71,7 +75,10 @@ def working_params(setup: Setup, params: Named) -> Named:
 
 
 def working_grads(layout: Layout, grads: Named, loss_scale: Scalar | None = None) -> Named:
-    """Directions of steepest ascent. `jax.grad` gives their complex conjugates."""
+    """The gradients in working precision, unscaled, and conjugated if they are complex.
+
+    `jax.grad` returns the complex conjugate of the direction of steepest ascent.
+    """
     working = {}
     for name, parameter in layout.trainable.items():
         grad = conjugate(cast(grads[name], working_dtype(parameter.dtype)))
@@ -85,7 +92,7 @@ def nearest_params(layout: Layout, working: Named) -> Named:
 
 
 def visible_params(layout: Layout, working: Named) -> Named:
-    """Working parameters with only the bits that the model, and so the loss, can hold."""
+    """Working parameters, rounded to the values that the model holds and the loss sees."""
     visible = dict(working)
     for name, x in working.items():
         dtype = layout.trainable[name].dtype
@@ -95,7 +102,7 @@ def visible_params(layout: Layout, working: Named) -> Named:
 
 
 def randomly_rounded(component: Component, name: str, x: Array, purpose: str = "") -> Array:
-    """One parameter in the model's dtype, and right on average if that is half precision."""
+    """One parameter in the model's dtype, rounded stochastically if that is half precision."""
     setup = setup_of(component)
     dtype = setup.trainable[name].dtype
     if not is_half(dtype):
@@ -107,9 +114,9 @@ def randomly_rounded(component: Component, name: str, x: Array, purpose: str = "
 def stored_params(
     component: AnyComponent, working: Named, old: Named, applied: Flag
 ) -> tuple[Named, AnyComponent]:
-    """The new weights in the model's dtypes, and `component` with the bits that this left over.
+    """The new weights in the model's dtypes, and `component` with their new remainders.
 
-    If no update was `applied`, half-precision weights keep their bits.
+    If no update was `applied`, half-precision weights stay the same, bit for bit.
     """
     setup = setup_of(component)
     params, remainders = {}, {}

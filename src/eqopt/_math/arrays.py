@@ -1,4 +1,4 @@
-"""Which leaves are arrays, and the precision that they are worked on in."""
+"""Test what kind of array a leaf is, and cast, copy and place arrays."""
 
 import functools
 import numbers
@@ -61,6 +61,7 @@ def is_complex(dtype: Any) -> bool:
 
 
 def is_half(dtype: Any) -> bool:
+    """True for a floating-point dtype of fewer than 32 bits."""
     return np.dtype(dtype).itemsize < 4
 
 
@@ -72,6 +73,7 @@ def dtype_of(x: Any) -> Any:
 
 
 def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype that an update is computed in: float32 for half precision, or else `dtype`."""
     return np.dtype(np.float32 if is_half(dtype) else dtype)
 
 
@@ -92,7 +94,7 @@ def widest_real_dtype(dtypes: Any) -> np.dtype:
 
 
 def cast(x: Any, dtype: Any) -> Array:
-    """A strongly typed array of `dtype`: `x` itself if it is one, as a PRNG key must be."""
+    """`x` as a strongly typed array of `dtype`. If it is one already, it is returned as it is."""
     is_ready = is_array(x) and x.dtype == dtype and not getattr(x, "weak_type", False)
     return x if is_ready else jnp.asarray(x).astype(dtype)
 
@@ -126,7 +128,7 @@ def copied_like(new: Any, old: Any) -> Array:
 
 
 def as_weak_as(old: Any, new: Array) -> Array:
-    """Keep a weak type, whose loss would make the caller's step trace again."""
+    """`new`, weakly typed if `old` is. A change of that type would make jit trace again."""
     if not getattr(old, "weak_type", False):
         return new
     # Indexed assignment is the one public operation whose result stays weak.
@@ -150,7 +152,7 @@ def _is_inexact(dtype: Any) -> bool:
 
 
 def countable(tree: Any) -> Any:
-    """A tree of nothing but integers is meant as numbers, not as a model without parameters."""
+    """Cast a tree of nothing but integers to floats, since the user must mean them as numbers."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, eqx.Module))
     if not all(is_whole(x) or type(x) is int for x in leaves):
         return tree

@@ -1,4 +1,4 @@
-"""Keep a search within a box. A complex entry is two real ones, each with its bounds."""
+"""Keep parameters within bounds. A complex entry's two parts are bounded separately."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -36,7 +36,7 @@ def blocked(move: Array, x: Array, lower: Array, upper: Array) -> Bool[Array, "*
 
 
 def where_free(arrays: Named, move: Named, params: Named, bounds: Bounds) -> Named:
-    """`arrays`, which may have further leading axes, with zeros where `move` is blocked."""
+    """`arrays`, which may have further leading axes, with zeros where a bound blocks `move`."""
 
     def masked(x: Array, *place: Array) -> Array:
         return jnp.where(jnp.broadcast_to(blocked(*place), x.shape), 0, x)
@@ -49,7 +49,7 @@ def where_free(arrays: Named, move: Named, params: Named, bounds: Bounds) -> Nam
 
 
 def free_gradient(grads: Named, params: Named, bounds: Bounds) -> Named:
-    """The gradient without the entries that press against a bound."""
+    """The gradient, with zeros for the entries where descent would cross a bound."""
     return where_free(grads, {name: -x for name, x in grads.items()}, params, bounds)
 
 
@@ -59,7 +59,7 @@ def filled(like: Array, value: Array | float) -> Array:
 
 
 def widest(params: Named) -> tuple[Named, Named]:
-    """The lower and upper bounds of parameters that have none."""
+    """Infinite lower and upper bounds, shaped like the parameters."""
 
     def full(end: float) -> Named:
         return {name: filled(x, end) for name, x in params.items()}
@@ -68,6 +68,7 @@ def widest(params: Named) -> tuple[Named, Named]:
 
 
 def as_vectors(bounds: Bounds, params: Named) -> Limits:
+    """The bounds in the order of `as_vector(params)`. Where there is none, it is infinite."""
     lower, upper = (as_vector(clipped(end, bounds)) for end in widest(params))
     return Limits(lower, upper)
 

@@ -1,4 +1,4 @@
-"""Control flow that is cheap where `lax.cond` and `lax.while_loop` are not."""
+"""Skip or repeat work at less cost than `lax.cond` and `lax.while_loop` would have."""
 
 import functools
 import operator
@@ -18,7 +18,7 @@ LANDMARK = "eqopt_"
 
 
 def landmark(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
-    """`function` under jit, with a name by which `_kernel` knows it in a jaxpr."""
+    """`function` under jit, with a name by which `_kernel` recognises the call in a jaxpr."""
     named = functools.wraps(function)(lambda *arguments: function(*arguments))
     named.__name__ = LANDMARK + function.__name__.lstrip("_")
     return jax.jit(named, **options)
@@ -33,7 +33,10 @@ def select(flag: Flag, new: Tree, old: Tree) -> Tree:
 
 @jax.custom_jvp
 def held_if(is_held: Any, old: Any, new: Any) -> Any:
-    """`old` where `is_held`, but with the derivative of `new`: a learnt rate can leave 0."""
+    """`old` where `is_held`, and `new` elsewhere, but always with the derivative of `new`.
+
+    A learning rate of 0 then still gets a gradient, if it is itself being trained.
+    """
     return jnp.where(is_held, old, new)
 
 
@@ -72,7 +75,7 @@ def run_if(
 def while_loop(
     keep_going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree
 ) -> Tree:
-    """`lax.while_loop`, but run by Python outside jit, where each call would compile."""
+    """`lax.while_loop`, or outside jit a Python loop, which spares each call a compilation."""
     while not is_traced((flag := keep_going(carry), carry)):
         if not flag:
             return carry
@@ -87,7 +90,7 @@ def varying_like(x: Any, aval: Any) -> Any:
 
 
 def _is_safe_to_run_always(jaxpr: Any) -> bool:
-    """Whether it is harmless on any input: it cannot print, raise or loop for ever."""
+    """Whether a jaxpr is harmless on any input: it cannot print, raise or loop for ever."""
     names = {equation.primitive.name for equation in equations_on_accelerator(jaxpr)}
     return not jaxpr.effects and names.isdisjoint({"while", "pure_callback"})
 

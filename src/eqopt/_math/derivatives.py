@@ -27,7 +27,7 @@ _PROBES = 16
 
 
 def highest_precision() -> Any:
-    """A context in which products are exact. Accelerators round their operands by default."""
+    """A context in which matrix products use full precision, unlike an accelerator's default."""
     return jax.default_matmul_precision("highest")
 
 
@@ -74,13 +74,14 @@ def forward_gradient(function: Callable[[Vector], Scalar], x: Vector) -> Vector:
 
 
 def gradient_of(function: Callable[[Vector], Scalar], like: Vector) -> VectorFunction:
+    """The gradient as a function: by reverse mode if that works, or else by forward mode."""
     if has_reverse_mode(function, like):
         return jax.grad(function)
     return lambda x: forward_gradient(function, x)
 
 
 def value_and_jacobian(function: VectorFunction, x: Vector) -> tuple[Vector, Matrix]:
-    """Column by column, or row by row if there are fewer rows or it has no forward mode."""
+    """The value and the Jacobian, by forward mode unless reverse mode is cheaper or required."""
     is_wide = jax.eval_shape(function, x).size < x.size
     if (is_wide and has_reverse_mode(function, x)) or not has_forward_mode(function, x):
         value, pullback = jax.vjp(function, x)
@@ -98,7 +99,11 @@ class Linearized(NamedTuple):
 
 
 def linearized(function: VectorFunction, x: Vector) -> Linearized:
-    """A product that the function's mode does not give is put together entry by entry."""
+    """Linearise a function at `x`.
+
+    If the function lacks the mode that one of the products needs, that product is computed from the
+    other one, entry by entry.
+    """
     if not has_reverse_mode(function, x):
         value, push = jax.linearize(function, x)
         return Linearized(value, push, _transposed_by_entries(push, x))
@@ -121,7 +126,7 @@ def _transposed_by_entries(linear: VectorFunction, like: Vector) -> VectorFuncti
 
 
 def hessian_at(gradient: VectorFunction, x: Vector) -> VectorFunction:
-    """Products with the Hessian: exact if the gradient allows that, or else by differences."""
+    """Hessian-vector products at `x`: exact if possible, or else by finite differences."""
     if has_forward_mode(gradient, x):
         return jax.linearize(gradient, x)[1]
     here = gradient(x)
@@ -135,7 +140,7 @@ def hessian_at(gradient: VectorFunction, x: Vector) -> VectorFunction:
 
 
 def probe(index: Any, like: Vector) -> Vector:
-    """One of a fixed series of vectors, whose entries have a mean of 0 and a variance of 1."""
+    """The `index`-th of a fixed series of random vectors, with a mean of 0 and a variance of 1."""
     positions = lax.iota(np.uint32, like.size)
     bits = mix(mix(positions) + jnp.asarray(index).astype(np.uint32))
     uniform = (bits >> np.uint32(8)).astype(like.dtype) / 2**24

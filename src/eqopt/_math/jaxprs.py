@@ -1,4 +1,4 @@
-"""Ask a traced function what it does, and which of its inputs it uses."""
+"""Search a jaxpr: list its equations, and find which outputs depend on which inputs."""
 
 from collections.abc import Callable, Iterable, Iterator
 

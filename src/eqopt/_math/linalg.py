@@ -25,9 +25,9 @@ def adjoint(x: Inexact[Array, "*batch rows cols"]) -> Inexact[Array, "*batch col
 def factorisation(factorise: Callable[..., Any]) -> Callable[..., Any]:
     """Map a function of single matrices over a batch, with its products in full precision.
 
-    An accelerator takes the batch at once. A CPU takes it in a loop, even under `vmap`: there a
-    batched factorisation blocks one of XLA's threads while it waits for the others, and as many
-    at once as there are cores wait for ever (seen with jaxlib 0.10.2).
+    An accelerator takes the batch at once. A CPU takes it in a loop, even under `vmap`, to avoid a
+    deadlock in jaxlib 0.10.2. There, a batched factorisation blocks one of XLA's threads while it
+    waits for the others, so as many such calls at once as there are cores never finish.
     """
 
     @jax.jit

@@ -13,12 +13,15 @@ def average(old: Array, new: Array, decay: Scalar) -> Array:
 
 
 def debias(decay: Scalar, count: Count, ahead: int = 0) -> Scalar:
-    """The factor that corrects an average begun at zero. Multiplying beats dividing."""
+    """The bias correction for a moving average that began at zero, as a factor.
+
+    It is not a divisor, because multiplying a whole array is faster than dividing it.
+    """
     return 1 / (1 - decay ** (count.astype(decay.dtype) + ahead))
 
 
 def momentum_estimate(mu: Tensor, grad: Tensor, b1: Scalar, count: Count, nesterov: bool) -> Tensor:
-    """The debiased first moment, a step ahead with `nesterov` (Dozat, 2016)."""
+    """The bias-corrected first moment, a step ahead with `nesterov` (Dozat, 2016)."""
     if nesterov:
         return b1 * debias(b1, count, ahead=1) * mu + (1 - b1) * debias(b1, count) * grad
     return debias(b1, count) * mu
@@ -27,7 +30,7 @@ def momentum_estimate(mu: Tensor, grad: Tensor, b1: Scalar, count: Count, nester
 def adam_divisor(
     nu: Array, b2: Scalar, count: Count, eps: Scalar, eps_root: Scalar | float = 0.0
 ) -> Array:
-    """The root of the debiased second moment, kept away from zero."""
+    """The square root of the bias-corrected second moment, plus `eps`."""
     return safe_sqrt(debias(b2, count) * nu + eps_root) + eps
 
 
@@ -59,6 +62,7 @@ def heavy_ball(
 
 
 def with_decay(direction: Tensor, param: Tensor, weight_decay: Scalar, decays: bool) -> Tensor:
+    """Add decoupled weight decay to a step's direction, if the parameter `decays`."""
     return direction + weight_decay * param if decays else direction
 
 

@@ -18,6 +18,7 @@ from .types import Count
 
 
 def salt(seed: int, step: Count, name: str) -> UInt32[Array, ""]:
+    """A seed for `uniform` and `bits` that differs for each step and each array's name."""
     label = np.uint32(zlib.crc32(f"{seed}/{name}".encode()))
     return mix(mix(step.astype(jnp.uint32)) ^ label)
 
@@ -29,6 +30,7 @@ def uniform(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> Float[Array, "*s
 
 
 def bits(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
+    """32 random bits for each entry."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
@@ -37,7 +39,7 @@ def bits(salt: UInt32[Array, ""], shape: tuple[int, ...]) -> UInt32[Array, "*sha
 
 
 def mix(x: Array) -> Array:
-    """An avalanche step with the constants of MurmurHash3's finaliser."""
+    """Scramble 32-bit integers, as the finaliser of MurmurHash3 does."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -1,4 +1,4 @@
-"""Arithmetic that stays finite, in value and in derivative, at the edges."""
+"""Arithmetic whose values and derivatives stay finite for zeros, and for huge and tiny inputs."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from .arrays import is_complex, real_dtype, widest_real_dtype, working_dtype
 from .control import landmark
 from .types import Count, Scalar, Tensor
 
-LARGEST_SMALL = 16384  # up to here, copying an array costs less than a kernel for it
+LARGEST_SMALL = 16384  # entries. Up to here, copying an array costs less than a kernel for it
 _FEWEST_JOINED = 8
 
 
@@ -24,6 +24,7 @@ def increment(count: Count) -> Count:
 
 
 def abs2(x: Tensor) -> Float[Array, "*shape"]:
+    """The squared absolute value of each entry."""
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
@@ -65,7 +66,7 @@ def sign(x: Tensor) -> Tensor:
 
 @landmark
 def squarable(x: Tensor) -> Tensor:
-    """`x` with its finite entries cut to a size whose square can be summed and debiased."""
+    """Clip the finite entries, so that their squares can be summed and bias-corrected safely."""
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 8)
     return jnp.where(jnp.isfinite(x), clip(x, limit), x)
 
@@ -122,6 +123,7 @@ def squared_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
 
 
 def scaled_global_norm(arrays: Iterable[Array]) -> tuple[Scalar, Scalar]:
+    """`(n, scale)`: the joint L2 norm is `n / scale`, and both are finite for finite input."""
     squares, scale = squared_global_norm(arrays)
     return safe_sqrt(squares), scale
 
@@ -134,7 +136,7 @@ def global_norm(arrays: Iterable[Array]) -> Scalar:
 def with_global_norm_at_most(
     arrays: dict[str, Array], limit: Scalar
 ) -> tuple[dict[str, Array], Scalar]:
-    """The arrays, shrunk together if need be, and their norm beforehand."""
+    """Clip the arrays by their joint norm, and return them with the norm that they had before."""
     scaled, scale = scaled_global_norm(arrays.values())
     limit = limit.astype(scaled.dtype)
     fits = scaled / scale <= limit
@@ -161,6 +163,7 @@ def difference(xs: dict[str, Array], ys: dict[str, Array]) -> dict[str, Array]:
 
 @jax.jit
 def differ(xs: dict[str, Array], ys: dict[str, Array]) -> Array:
+    """Whether any entry of `xs` differs from that of `ys`."""
     return any_nonzero(difference(xs, ys))
 
 
@@ -172,7 +175,7 @@ def clip(x: Tensor, limit: Array | float) -> Tensor:
 
 
 def _with_small_ones_joined(arrays: Iterable[Array]) -> list[Array]:
-    """The same elements in fewer arrays, since a reduction over each is a kernel of its own."""
+    """The same entries in fewer arrays, since XLA compiles a kernel to reduce each array."""
     small: dict[Any, list[Array]] = {}
     others = []
     for x in arrays:

@@ -14,15 +14,18 @@ Result = TypeVar("Result")
 def per_platform(*, cpu: Callable[[], Result], accelerator: Callable[[], Result]) -> Result:
     """The result of one of two forms of a computation, which must agree up to rounding.
 
-    The choice is made when the program is lowered, so it is right for a step that is exported,
-    or that runs on a CPU beside a GPU. Only the chosen form is compiled, but both are traced.
-    Put any large part that they share under `jax.jit`, so that it is traced once.
+    The choice is made when the program is lowered, so it is right for a step that is exported, or
+    that runs on a CPU beside a GPU. Only the chosen form is compiled, but both are traced. Put any
+    large computation that they share under `jax.jit`, so that it is traced once.
     """
     return lax.platform_dependent(cpu=cpu, default=accelerator)
 
 
 def cpu_form(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """The CPU's form, if the equation came from `per_platform`. Its first input is not passed."""
+    """The CPU's branch, if the equation came from `per_platform`.
+
+    The branch takes the equation's inputs except the first, which is the index of the branch.
+    """
     is_choice = equation.params.get("branches_platforms") == (("cpu",), None)
     return equation.params["branches"][0] if is_choice else None
 

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, Var
 from .arrays import is_inexact, is_traced
 
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call"}
-_ORDERS = 2  # of the derivatives that solvers take
+_ORDERS = 2  # solvers take first and second derivatives
 _LARGEST_READ = 1024  # entries. A larger JAX array is compared by identity.
 
 
@@ -95,7 +95,7 @@ class _Code:
 
 
 class _Reader:
-    """Turns a jaxpr into nested tuples, in which variables go by their order."""
+    """Turns a jaxpr into nested tuples that can be compared. Variables are numbered in order."""
 
     def __init__(self) -> None:
         self.has_rules = False

@@ -1,7 +1,7 @@
-"""Move numbers between float32 and half precision without losing small steps.
+"""Round float32 weights to half precision without losing small steps.
 
-The grid is found by arithmetic on float32, never by casting down and up again, since
-XLA may drop such a pair of casts.
+The half-precision values are found by arithmetic on float32. Casting down and up again would not
+do, since XLA may remove such a pair of casts.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32, Int16
 from . import noise
 from .control import landmark
 
-_PARTS = 2**16  # a remainder counts in this fraction of the gap between two values
+_PARTS = 2**16  # the unit of a remainder is the gap between two values, divided by this
 
 
 def spacing(x: Float32[Array, "*shape"], dtype: Any) -> Float32[Array, "*shape"]:
@@ -30,7 +30,10 @@ def spacing(x: Float32[Array, "*shape"], dtype: Any) -> Float32[Array, "*shape"]
 def round_with(
     to_integer: Callable[[Array], Array], x: Float[Array, "*shape"], dtype: Any
 ) -> Float32[Array, "*shape"]:
-    """A neighbour of `x` that `dtype` can hold, with the derivative of `x` itself."""
+    """Round `x` to a value that `dtype` can hold, but keep the derivative of `x` itself.
+
+    `to_integer` decides the direction, as `jnp.round` or `jnp.floor` would.
+    """
     x = x.astype(jnp.float32)
     gap = spacing(x, dtype)
     shift = lax.stop_gradient(to_integer(x * _inverse(gap)) * gap - x)
@@ -39,6 +42,8 @@ def round_with(
 
 @jax.jit(static_argnums=1)
 def round_stochastically(x: Float[Array, "*shape"], dtype: Any, salt: Array) -> Array:
+    """Round up or down at random, with probabilities that make the result unbiased."""
+
     def to_integer(y: Array) -> Array:
         return jnp.floor(y) + (noise.uniform(salt, x.shape) < y - jnp.floor(y)).astype(y.dtype)
 
@@ -80,6 +85,6 @@ def join(rounded: Array, remainder: Int16[Array, "*shape"]) -> Float32[Array, "*
 
 
 def _inverse(power_of_two: Array) -> Array:
-    """Negate the exponent. XLA stores the result of a division rather than fuse it twice."""
+    """`1 / power_of_two`, by negating the exponent. XLA would not fuse a division into two uses."""
     bits = lax.bitcast_convert_type(power_of_two, jnp.int32)
     return lax.bitcast_convert_type(0x7F000000 - bits, jnp.float32)

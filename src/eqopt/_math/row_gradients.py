@@ -1,8 +1,8 @@
 """Find the gradients that are zero outside a few rows, and compute those rows alone.
 
-JAX makes the gradient of a lookup by adding rows into an array of zeros. We evaluate its jaxpr as
-it stands, and note beside each such array which rows went into it. If the caller then uses only
-the rows, the dense array is dead code, and is never computed.
+JAX computes the gradient of a lookup by adding rows into an array of zeros. This module evaluates
+the gradient's jaxpr unchanged, and notes for each such array which rows were added to it. If the
+caller then uses only the rows, the dense array is dead code, and XLA never computes it.
 """
 
 import math
@@ -67,7 +67,7 @@ def with_row_gradients(
 
 
 def _summed(terms: Sequence[Rows], length: int) -> Rows:
-    """One row for each distinct index. Rows of zeros fill the places that repeats leave."""
+    """Sum the rows with equal indices. The result is padded with zeros to a fixed length."""
     indices, values = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *terms)
     ordered = jnp.sort(indices, stable=False)
     is_first = jnp.diff(ordered, prepend=np.array(-1, ordered.dtype)) != 0
@@ -185,7 +185,7 @@ def _added_to(earlier: _Carried, value: _Value) -> list[Rows] | None:
 
 
 def _signed(indices: Array, length: int) -> Array:
-    """In the default integer type. An index beyond the table stays beyond it, and does not wrap."""
+    """Cast to the default integer type, so that an index beyond the table stays beyond it."""
     return jnp.minimum(indices, min(length, jnp.iinfo(indices.dtype).max)).astype(int)
 
 

@@ -24,7 +24,7 @@ def show(value: object) -> str:
 
 
 def described(value: object) -> str:
-    """What was given in place of an optimizer or a transform."""
+    """Describe, for an error message, what was given in place of an optimizer or a transform."""
     if isinstance(value, type):
         return f"{value.__name__} (the class)"
     if isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update"):

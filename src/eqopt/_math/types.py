@@ -14,7 +14,7 @@ Slots: TypeAlias = dict[str, Array]
 """The state of one parameter, by slot."""
 
 Buffers: TypeAlias = dict[str, dict[str, Any]]
-"""The state of all parameters, by slot and then by name."""
+"""The state of all parameters as it is stored: by slot, and then by parameter or pack."""
 
 Tensor: TypeAlias = Inexact[Array, "*shape"]
 Magnitudes: TypeAlias = Float[Array, "*shape"]  # real even for a complex parameter

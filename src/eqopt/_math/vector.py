@@ -1,4 +1,4 @@
-"""Any tree of arrays as one real vector, for dense linear algebra."""
+"""Convert between a tree of arrays and one real vector, for dense linear algebra."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _COLUMNS_AT_ONCE = 32  # each takes the memory of one evaluation
 
 
 def as_vector(tree: PyTree, dtype: Any = None) -> Vector:
-    """A complex array gives its real parts and then its imaginary ones."""
+    """Concatenate all entries. A complex array gives its real parts, then its imaginary ones."""
     leaves = [_unsharded(jnp.asarray(x)) for x in jax.tree.leaves(tree)]
     dtype = dtype or widest_real_dtype(x.dtype for x in leaves)
     parts = []
@@ -31,7 +31,7 @@ def as_vector(tree: PyTree, dtype: Any = None) -> Vector:
 
 
 def _unsharded(x: Array) -> Array:
-    """Arrays that are split over Explicit mesh axes cannot be joined."""
+    """Replicate an array that is split over Explicit mesh axes, so that it can be concatenated."""
     sharding = jax.typeof(x).sharding
     return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 

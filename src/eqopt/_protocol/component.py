@@ -1,6 +1,6 @@
 """The fields and hooks that every rule, wrapper and transform has.
 
-The engine calls any of the three a *component*. A *stack* is a component with all those inside it.
+A *component* is any one of those three. A *stack* is a component with all those nested in it.
 """
 
 import abc
@@ -37,7 +37,7 @@ _BOUND_METHODS: dict[Callable[..., Any], Any] = {}  # the PyTree structure of ea
 
 
 class Outcome(NamedTuple):
-    """What running one component gives."""
+    """The result of running one component on a gradient."""
 
     arrays: Named  # the new weights, or a transform's gradients
     component: Any
@@ -49,33 +49,44 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     Its hooks do nothing unless they are overridden. Within a hook that runs during `init` or a
     step, the schedules on `self` are already evaluated.
-
-    Attributes:
-        needs: Any of `"value"`, `"loss"`, `"hvp"` and `"residuals"`, to read from `ctx`.
-        traits: What it does that others must know of, such as `"guards"`.
-        exact_slots: Slots that `Storage` must not compress, such as copies of weights.
-        elementwise: Promises that its formulas treat each entry by itself, so that the learning
-            rate or `leaf.count` may arrive as an array that broadcasts.
-        slot_family: Classes with the same family give their slots the same meaning, so `carry`
-            moves slots between them. Without one, slots move only within a class and its
-            subclasses. In Adam's family, `"moments"`, `mu` is a moving average of the gradient
-            and `nu` one of its square.
-        batch_limit: Parameters of one shape with up to this many entries go through a formula
-            together, under `vmap`. That pays where the formula is slow to compile.
-        accelerator_batch_limit: A higher limit for GPUs and TPUs. That pays where the formula has
-            a `lax.cond`, since there each one waits for the host.
     """
 
     state: Buffers = eqx.field(init=False, repr=False, default_factory=dict)
     _setup: Setup | None = eqx.field(init=False, repr=False, default_factory=lambda: None)
 
     needs: ClassVar[tuple[Need, ...]] = ()
+    """What it reads from `ctx`: any of `"value"`, `"loss"`, `"hvp"` and `"residuals"`."""
+
     traits: ClassVar[tuple[Trait, ...]] = ()
+    """What the other optimizers in its stack must know about it, such as `"guards"`."""
+
     exact_slots: ClassVar[tuple[str, ...]] = ()
+    """The slots that `Storage` must not compress, such as copies of the weights."""
+
     elementwise: ClassVar[bool] = False
+    """Promises that the update of each entry is independent of all other entries.
+
+    The learning rate or `leaf.count` may then be an array that broadcasts to the parameter.
+    """
+
     slot_family: ClassVar[str | None] = None
+    """A name for classes whose slots mean the same, so that `carry` can move slots between them.
+
+    Without one, slots move only between a rule and its subclasses. In Adam's family, `"moments"`,
+    `mu` is a moving average of the gradient and `nu` one of its square.
+    """
+
     batch_limit: ClassVar[int] = 0
+    """Parameters of one shape with at most this many entries are updated together, under `vmap`.
+
+    Set it if the update is slow to compile.
+    """
+
     accelerator_batch_limit: ClassVar[float] = 0
+    """A higher `batch_limit` for GPUs and TPUs.
+
+    Set it if the update has a `lax.cond`, since each of those makes the device wait for the host.
+    """
 
     _eqopt_kind: ClassVar[Kind] = Kind.RULE
     _is_per_parameter: ClassVar[bool] = False  # it is defined by a formula for one parameter
@@ -84,47 +95,56 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     @property
     @abc.abstractmethod
     def count(self) -> Count:
-        """The number of updates applied so far, which is what schedules see."""
+        """The number of updates applied so far. Schedules are evaluated at this count."""
 
     def evolve(self, **fields: Any) -> Self:
-        """A copy with other values in these fields, for a hook to return."""
+        """Return a copy with new values in these fields, for `apply` or a hook to return."""
         if unknown := fields.keys() - {field.name for field in dataclasses.fields(self)}:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)}.")
         return altered(self, **fields)
 
-    # Hooks of `init`.
+    # Hooks that `init` calls.
 
     @hook
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Any:
-        """The state of one parameter: a dict from slot names to arrays."""
+        """Return the initial state of one parameter, as a dict from slot names to arrays."""
         return {}
 
     @hook
     def start(self, params: Named, ctx: Context) -> Self:
-        """Fill the `tracked(None)` fields. Inner optimizers have no state yet."""
+        """Return a copy with the `tracked(None)` fields filled in. `init` calls this once.
+
+        The inner optimizers have no state yet.
+        """
         return self
 
     @hook
     def slot_axes(self, slot: str, leaf: Leaf) -> Collection[int | None] | None:
-        """The parameter's axis behind each axis of a slot, where sizes do not tell."""
+        """Say which axis of the parameter each axis of a slot runs along, or `None` for no axis.
+
+        Sharding and `Carry(rows=)` need this. By default, eqopt matches the axes by their sizes.
+        """
         return None
 
     @hook
     def axes_of(self, leaf: Leaf) -> Axes | None:
-        """The axes by which it reads a parameter, if its slots would be wrong under others.
+        """Say which axes of a parameter it treats as inputs and outputs, if its state needs that.
 
-        `load` and `carry` then refuse slots that were made under other axes.
+        `load` and `carry` then reject state that was made with other axes.
         """
         return None
 
     @hook
     def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
-        """Take over the tracked fields of `old`, in `init(carry=)`.
+        """Return a copy that continues the tracked fields of `old`, for `init(carry=)`.
+
+        By default, each array is taken from `old` if its shape is unchanged.
 
         Args:
             old: The earlier optimizer of the same class.
-            fresh: The parameters that get no slots from it.
-            changed: Those that the two models do not have alike, trained or not.
+            fresh: The names of the parameters that start with fresh slots.
+            changed: The names of the parameters, trained or not, that only one of the two models
+                has, or whose shape, dtype or rows have changed.
         """
         fields = {}
         for name in tracked_keys(self):
@@ -141,48 +161,49 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         """
         return True
 
-    # Hooks of a step.
+    # Hooks that a step calls.
 
     @hook
     def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
-        """Settle the gradient before any optimizer applies it, as `SAM` does by a second pass."""
+        """Return the gradient that the whole stack will apply. `SAM` takes its second pass here."""
         return grads
 
     @hook
     def rate_factors(self, parameters: Mapping[str, Parameter]) -> Scalar | Named | None:
-        """A factor on every learning rate within, or a dict of factors by name.
+        """Return a factor for the learning rates of this optimizer and of those inside it.
 
-        Each array of a dict has its parameter's rank, and broadcasts to its shape.
+        The factor is a scalar, or a dict of arrays by parameter name. Each such array has its
+        parameter's rank, and broadcasts to its shape. A whole-tree rule accepts only a scalar.
 
         Args:
-            parameters: The parameters that this optimizer trains, with their `shape`, `role`
-                and `axes`.
+            parameters: The parameters that this optimizer trains, with their `shape`, `role` and
+                `axes`.
         """
         return None
 
     @hook
     def matrix_axes(self, slot: str | None, leaf: Leaf) -> Axes | None:
-        """How a slot, or for `None` the parameter, splits into matrices that step independently.
+        """Say how a slot splits into matrices that are updated independently of each other.
 
-        The devices of a mesh then share out those matrices. This is a promise about a formula,
-        so a subclass with another formula has to make it again.
+        If `slot` is `None`, answer for the parameter itself. The matrices are then divided among
+        the devices of a mesh. A subclass that overrides the update must override this hook again.
         """
         return None
 
     @hook
     def skips_zero_rows(self, leaf: Leaf) -> bool:
-        """Promise that this parameter can be updated from the rows that have a gradient alone.
+        """Promise that only the rows of this parameter that have a gradient need to be updated.
 
         That holds if a row whose gradient is zero stays exactly as it is, with its slots, and has
-        no effect on anything else. If a whole stack promises it for a table that the loss only
-        looks rows up in, `descend` hands every hook and formula just those rows. The learning
-        rate and `leaf.count` may differ by row. A subclass does not inherit the promise.
+        no effect on anything else. If every optimizer of a table promises this, and the loss only
+        looks up rows of the table, `descend` passes just those rows to every method. The learning
+        rate and `leaf.count` may then differ by row. A subclass does not inherit the promise.
         """
         return False
 
     @hook
     def constrain(self, params: Named, ctx: Context) -> Named:
-        """The nearest allowed weights. The engine applies it wherever weights are moved."""
+        """Return the nearest allowed weights. eqopt calls this whenever the weights have moved."""
         return params
 
     @hook
@@ -192,60 +213,66 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     @hook
     def penalty_value(self, params: Named) -> Scalar | None:
-        """A sum over single entries that this optimizer minimises together with the loss."""
+        """Return a penalty that this optimizer minimises together with the loss, such as L1.
+
+        It must be a sum of terms that each depend on one entry of a parameter.
+        """
         return None
 
     @hook
     def proximal(self, params: Named, steps: Named) -> Named:
-        """The `z` that minimises `penalty_value(z) + sum((z - params)**2 / (2 * steps))`.
+        """Return the `z` that minimises `penalty_value(z) + sum((z - params)**2 / (2 * steps))`.
 
-        `minimize` needs both hooks to judge a minimum with a penalty, and to differentiate it.
+        `minimize` needs both hooks to recognise a minimum with a penalty, and to differentiate it.
         """
         return params
 
     @hook
     def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
-        """Take note of the final weights, after the whole stack has run."""
+        """Return a copy that has taken note of the final weights, after the whole stack has run.
+
+        `applied` is false if the step made no update, for example because it was skipped.
+        """
         return self
 
     @hook
     def loss_factor(self) -> Scalar | None:
-        """What the loss is multiplied by before it is differentiated.
+        """Return the factor by which the loss is multiplied before it is differentiated.
 
-        `descend` scales the loss by it, and gradients are divided by it on their way in.
+        `descend` multiplies the loss by it. `step` and `descend` divide the gradients by it.
         """
         return None
 
     @hook
     def replica_axes(self) -> tuple[Hashable, ...]:
-        """The named axes over which the loss and its gradient are averaged before a step."""
+        """Return the named device axes over which the loss and its gradient are averaged."""
         return ()
 
-    # Hooks between steps.
+    # Hooks that are called between steps.
 
     @hook
     def evaluate(self, params: Named, ctx: Context) -> Named:
-        """The weights for `eval_params`, given those that inner optimizers propose."""
+        """Return the weights for `eval_params`, given those that the inner optimizers propose."""
         return params
 
     @hook
     def listen(self, value: Scalar) -> Self:
-        """Take a value from `observe`."""
+        """Return a copy that has taken note of the value that the user passed to `observe`."""
         return self
 
     @hook
     def report(self, metrics: dict[str, Array]) -> dict[str, Array]:
-        """Add to or amend the metrics of this optimizer and of those within it."""
+        """Return the entries of `metrics()`, given those of this optimizer and all inside it."""
         return metrics
 
     @hook
     def weight_decay_in_force(self) -> Scalar | None:
-        """The weight decay that `summary()` shows. By default, the field `weight_decay`."""
+        """Return the weight decay for `summary()`. By default, that is the field `weight_decay`."""
         return vars(self)["weight_decay"] if "weight_decay" in domains(self) else None
 
     @hook
     def shown_arguments(self) -> Sequence[tuple[str | None, Any]]:
-        """The `(name, value)` pairs that `print` shows. A name of `None` is left out."""
+        """Return the `(name, value)` pairs for `print`. A name of `None` prints the value alone."""
         fields = shown_arguments(self)
         inner = [(None, value) for name, value in fields if name == "inner"]
         return inner + [(name, value) for name, value in fields if name != "inner"]
@@ -254,7 +281,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     def has_pending_gradients(self) -> Flag:
         """Whether it holds gradients that no update has used yet.
 
-        An export or a `carry` that would lose them is refused. By default this is true of an
+        An export or a `carry` that would lose them raises an error. By default, this is true of an
         optimizer with the trait `"accumulates"` if any of its slots is not zero.
         """
         if "accumulates" not in self.traits:
@@ -263,14 +290,14 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     @hook
     def upgrade(self, ctx: Context) -> dict[str, Array]:
-        """Values, by key, for state that files from before it was added do not hold."""
+        """Return values for state that older checkpoints lack, by their keys in `state_dict`."""
         return {}
 
     # What each base class tells the engine.
 
     @abc.abstractmethod
     def _advance(self, ctx: Any) -> Outcome:
-        """Apply the gradient that `ctx`, the engine's context for this component, holds."""
+        """Apply the gradient in `ctx`, which is the engine's context for this component."""
 
     def _implied_tags(self) -> set[Tag]:
         """The tags that follow from its base class."""
@@ -301,7 +328,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
     def __check_init__(self) -> None:
         check_arguments(self)
         check_declarations(self)
-        # As properties, these have no value until now.
+        # If these are properties, `__init_subclass__` could not check them.
         check_tags(f"{type(self).__name__}.needs", self.needs, NEEDS)
         check_tags(f"{type(self).__name__}.traits", self.traits, TRAITS)
 
@@ -329,8 +356,8 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
                 raise AttributeError(f"{error}. {habits.ATTRIBUTES[name]}") from None
             if not isinstance(found, types.MethodType) or found.__self__ is not self:
                 return found
-            # Equinox makes a PyTree of each bound method, and flattens the whole module to check
-            # it. Only the methods that users pass around need to be one, and none needs the check.
+            # Equinox wraps each bound method in a PyTree, and slowly checks the whole module as it
+            # does. We skip the check, and wrap only the methods that a user may pass to jit.
             if name.startswith("_") or name in HOOKS or name in ("apply", "evolve", "within"):
                 return found
             if found.__func__ not in _BOUND_METHODS:
@@ -344,7 +371,7 @@ def is_initialised(component: Component) -> bool:
 
 
 def setup_of(component: Component) -> Setup:
-    """What `init` worked out for a component."""
+    """What `init` worked out for a component. Before `init`, this raises a `TypeError`."""
     if component._setup is None:
         raise TypeError(
             f"This {type(component).__name__} has no state yet. init returns a new one and "

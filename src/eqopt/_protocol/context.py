@@ -22,19 +22,22 @@ Formula: TypeAlias = Callable[..., tuple[Array, Any]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context(abc.ABC):
-    """The `ctx` that hooks receive. You never construct one yourself.
+    """The `ctx` that `apply` and the hooks receive. You never construct one yourself.
 
-    Its dicts are keyed by parameter name, and hold arrays of at least float32.
+    Its dicts are keyed by parameter name, and hold arrays of at least float32. The argument `part`
+    of its methods is an optimizer or a transform, usually `self`.
 
     Attributes:
-        when: For an optimizer that `skips_itself`: if this is false, it must change nothing.
+        when: False if an outer wrapper is skipping this step. Only a wrapper that declares
+            `skips_itself` runs in that case, and it must then change nothing.
         weight: What `step` was given as `weight=`, or `None`.
-        rates: The factors by which wrappers multiply the learning rates of individual parameters.
-        bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for
-            the parameters that have any.
-        units: From `minimize`, a natural size for a change of each entry: the loss has a
-            curvature of about 1 in such units. A solver may precondition with them.
-        shards: The named axes over which `Distributed` says that the parameters are split.
+        rates: The factors by which outer wrappers multiply the learning rates of individual
+            parameters.
+        bounds: The `(lower, upper)` arrays that a wrapper asks a solver to stay within, for the
+            parameters that have any.
+        units: Under `minimize`, a natural scale for each entry, in which the loss has a curvature
+            of about 1. A solver may use these as a diagonal preconditioner.
+        shards: The named device axes over which the parameters are split, from `Distributed`.
     """
 
     when: Flag = True
@@ -60,18 +63,18 @@ class Context(abc.ABC):
     ) -> tuple[Named, Optimizer, Flag]:
         """Run `inner`, and return the new parameters, the new `inner`, and whether it updated.
 
-        A transform gives gradients in place of parameters. An optimizer that has only some of
-        the parameters takes and returns those.
+        A transform returns gradients in place of parameters. An optimizer that trains only some of
+        the parameters returns only those.
 
         Args:
             inner: The optimizer or transform.
             grads: Its gradients.
             params: Its parameters.
-            when: If false, nothing runs and nothing changes.
-            value: The loss that `grads` belong to, if it is not this optimizer's.
-            weight: The weight of `grads`, if it is not this optimizer's.
-            rates: A factor that multiplies every learning rate in `inner`, or a dict of arrays by
-                name, each with its parameter's rank.
+            when: If false, the step is skipped and nothing changes.
+            value: The loss that `grads` belong to, if that differs from `ctx.value`.
+            weight: The weight of `grads`, if that differs from `ctx.weight`.
+            rates: A factor for every learning rate in `inner`, or a dict of factors by parameter
+                name, each an array of its parameter's rank.
             bounds: What the inner optimizers see as `ctx.bounds`.
             shards: What they see as `ctx.shards`.
         """
@@ -82,16 +85,19 @@ class Context(abc.ABC):
     ) -> tuple[Named, Optimizer]:
         """Call `formula(part, *inputs, state, leaf) -> (array, state)` for each parameter.
 
+        Returns the arrays by name, and a copy of `part` that holds the new state.
+
         Args:
-            part: The optimizer whose slots and hyperparameters the formula gets.
-            formula: An unbound method. Its array is shaped like its first input.
-            *inputs: Dicts by name, or scalars that are common to all parameters.
-            when: If false, the first input and `part` come back as they are.
+            part: The optimizer whose slots and hyperparameters the formula receives.
+            formula: A method taken from the class, such as `Smooth.blend`, or a plain function. The
+                array that it returns must be shaped like its first input.
+            *inputs: Dicts by parameter name, or scalars that all parameters share.
+            when: If false, the first input and `part` are returned unchanged.
         """
 
     @abc.abstractmethod
     def slot(self, part: Any, slot: str) -> Named:
-        """One of an optimizer's slots, unpacked and decompressed, for the parameters with it."""
+        """One slot of an optimizer, unpacked and decompressed, for each parameter that has it."""
 
     @abc.abstractmethod
     def with_slots(self, part: Optimizer, **slots: Named) -> Optimizer:
@@ -99,15 +105,15 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def leaf(self, part: Any, name: str) -> Leaf:
-        """What the optimizer's formulas are told about one parameter."""
+        """The `Leaf` that the optimizer's `step_leaf` would receive for one parameter."""
 
     @abc.abstractmethod
     def norm(self, named: Named) -> Scalar:
-        """The joint norm of arrays by name, across `shards` too."""
+        """The joint L2 norm of the arrays, including their `shards` on other devices."""
 
     @abc.abstractmethod
     def all_finite(self, arrays: Iterable[Array]) -> Flag:
-        """Whether there is no inf or NaN, on any of the `shards`."""
+        """Whether the arrays hold no inf or NaN, including their `shards` on other devices."""
 
     @property
     @abc.abstractmethod
@@ -116,25 +122,25 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def scheduled(self, inner: Optimizer) -> Optimizer:
-        """An inner optimizer, with the hyperparameters that it would run with now."""
+        """A copy of an inner optimizer, with its schedules evaluated for the current step."""
 
     @property
     @abc.abstractmethod
     def value(self) -> Scalar:
-        """The loss that the gradients belong to. It needs `needs = ("value",)`."""
+        """The loss that the gradients belong to. Declare `needs = ("value",)` to read it."""
 
     @abc.abstractmethod
     def loss(self, params: Named) -> Scalar:
-        """The loss at other parameters. It needs `needs = ("loss",)`."""
+        """The loss at other parameters. Declare `needs = ("loss",)` to call it."""
 
     @abc.abstractmethod
     def value_and_grad(
         self, params: Named | None = None, *, known: tuple[Scalar, Named] | None = None
     ) -> tuple[Scalar, Named]:
-        """The loss and its gradient at `params`, or else where this step began.
+        """The loss and its gradient at `params`. Declare `needs = ("loss",)` to call it.
 
         Args:
-            params: Where to evaluate them.
+            params: Where to evaluate them. By default, that is where this step began.
             known: The loss and gradient, if a line search has already computed them under
                 `stop_gradient`. They become differentiable again, and the loss is evaluated only if
                 their derivatives are needed.
@@ -142,35 +148,37 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def hvp(self, vector: Named) -> Named:
-        """The Hessian of the loss in this optimizer's parameters, times `vector`.
+        """The product of `vector` with the Hessian of the loss in this optimizer's parameters.
 
-        It needs `needs = ("hvp",)`.
+        Declare `needs = ("hvp",)` to call it.
         """
 
     @abc.abstractmethod
     def residuals(self, params: Named) -> PyTree:
-        """The residuals of a `LeastSquares` loss. It needs `needs = ("residuals",)`."""
+        """The residuals of a `LeastSquares` loss. Declare `needs = ("residuals",)` to call it."""
 
     @abc.abstractmethod
     def residual_terms(self) -> list[Term]:
-        """The same residuals as pairs `(function, points)`, for a Jacobian point by point.
+        """The same residuals as pairs `(function, points)`, to build a Jacobian point by point.
 
         `function(params, point)` gives the residuals of one row of `points`. If `points` is `None`,
-        it is called once, with `None`. It needs `needs = ("residuals",)`.
+        call it once, with `None`. Declare `needs = ("residuals",)` to use this method.
         """
 
     @abc.abstractmethod
     def call(self, function: Callable[..., PyTree], params: Named) -> PyTree:
-        """`function(model, *args)`, with the arguments of the loss. It needs `needs = ("loss",)`.
+        """Return `function(model, *args)`, for a model with `params` and the loss's own arguments.
 
-        In a `start` hook, the arguments are those of `init(model, args=...)`.
+        Declare `needs = ("loss",)` to call it. In a `start` hook, the arguments are those of
+        `init(model, args=...)`.
         """
 
     @abc.abstractmethod
     def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:
         """A context whose loss has the sum of the squares of `residuals(params)` added to it.
 
-        Pass the new loss and its gradient to its `run`. It needs `needs = ("loss",)`.
+        Pass the new loss and its gradient to that context's `run`. Declare `needs = ("loss",)` to
+        call it.
         """
 
     @property
@@ -182,9 +190,12 @@ class Context(abc.ABC):
     def rounded(
         self, params: Named, how: Literal["nearest", "stochastic", "kept"] = "nearest"
     ) -> Named:
-        """`params`, rounded to the precision of the model's half-precision weights.
+        """`params`, rounded to values that the model's half-precision weights can hold.
 
-        With `how="kept"`, the extra bits that compensated rounding would store are preserved.
+        Args:
+            params: The weights to round. They keep their dtypes.
+            how: `"nearest"` and `"stochastic"` are the two kinds of rounding. `"kept"` rounds to
+                the nearest value too, unless the optimizer stores the low bits of the weights.
         """
 
     @abc.abstractmethod
@@ -197,12 +208,12 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def as_model(self, named: Mapping[str, Any]) -> PyTree:
-        """`named` in the shape of the model, with `None` elsewhere, for a user's function."""
+        """Arrange arrays by name in the structure of the model, with `None` elsewhere."""
 
     @abc.abstractmethod
     def as_named(self, tree: PyTree) -> Named:
-        """Undo `as_model`."""
+        """Turn a tree with the structure of the model into a dict by name. It undoes `as_model`."""
 
     @abc.abstractmethod
     def init(self, inner: Optimizer, names: Collection[str]) -> Optimizer:
-        """In a `start` hook: an inner optimizer, initialised for some of the parameters only."""
+        """Initialise an inner optimizer for the parameters with these names, in a `start` hook."""

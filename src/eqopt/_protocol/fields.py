@@ -1,4 +1,4 @@
-"""The kinds of field besides hyperparameters, and how the engine lists a module's fields."""
+"""Declare options, selectors and tracked state, and list the fields of a module."""
 
 import dataclasses
 import functools
@@ -12,15 +12,15 @@ from .._model.selectors import as_selector
 
 
 def tracked(start: Any, *, key: str | None = None, init: Literal[False] = False) -> Any:
-    """Declare a field of state that belongs to no parameter. Checkpoints and `carry` keep it.
+    """Declare a field for state that belongs to no parameter, such as a counter.
 
-    A public field is a scalar, which `metrics()` shows under its name. One with a leading
-    underscore may be any tree of arrays, and is not shown as a metric.
+    Checkpoints and `carry` keep it. A field with a public name must be a scalar, and `metrics()`
+    shows it. One whose name begins with an underscore may be any tree of arrays, and is not shown.
 
     Args:
-        start: What `init` sets it to. `None` leaves that to the `start` hook.
+        start: Its value after `init`. With `None`, the `start` hook sets the value.
         key: Its name in checkpoints, by default the field's name without the underscore.
-        init: Tells type checkers that constructors do not take it.
+        init: Leave this out. It tells type checkers that the constructor does not take the field.
     """
     blank = None  # Equinox warns about floats in fields that a constructor does not take
     if isinstance(start, int):
@@ -31,9 +31,14 @@ def tracked(start: Any, *, key: str | None = None, init: Literal[False] = False)
 
 
 def option(default: Any, *, at_least: int | None = None) -> Any:
-    """Declare a static field: one that decides shapes, slots or branches.
+    """Declare a static field, which may decide shapes, slots or Python branches.
 
-    Its value is checked against its annotation, and against `at_least` if it is a size.
+    Unlike a hyperparameter, an option cannot be scheduled or replaced. Its value is checked against
+    the field's annotation.
+
+    Args:
+        default: Its value when none is given.
+        at_least: An inclusive lower bound, for an integer.
     """
     return eqx.field(
         static=True, default=default, converter=comparable, metadata={"at_least": at_least}
@@ -41,12 +46,13 @@ def option(default: Any, *, at_least: int | None = None) -> Any:
 
 
 def selector(*, labelled: bool = False) -> Any:
-    """Declare a field that holds a selector, or `None`. `init` turns it into a set of names.
+    """Declare a field that holds a selector, or `None`. `init` finds the parameters that it picks.
 
-    A formula asks `leaf.selected("field")`; `no_decay` also decides `leaf.decays`.
+    In `step_leaf`, `leaf.selected("field")` says whether it picked the current parameter. A field
+    that is called `no_decay` also sets `leaf.decays`.
 
     Args:
-        labelled: It holds `(label, selector)` pairs instead. Errors name the label.
+        labelled: The field holds `(label, selector)` pairs instead, and errors name the label.
     """
 
     def as_labelled(pairs: Any) -> tuple:
@@ -99,7 +105,7 @@ def altered(module: Tree, /, **changes: object) -> Tree:
 
 
 def comparable(value: Any) -> Any:
-    """A static value in a form that is equal wherever it means the same, as jit needs."""
+    """A static value in a form that compares by content, so that jit does not trace again."""
     if isinstance(value, np.generic):
         return value.item()
     if type(value) is functools.partial:

@@ -1,4 +1,4 @@
-"""Answers to the spellings of optax and PyTorch. They are messages, and not aliases."""
+"""Error messages that give eqopt's spelling to a user who wrote that of optax or PyTorch."""
 
 import inspect
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ ATTRIBUTES = {
 
 
 def check_keywords(cls: type, keywords: Iterable[str]) -> None:
-    """Refuse another library's name for an argument of a constructor."""
+    """Raise a `TypeError` if a constructor is given another library's name for an argument."""
     for keyword in KEYWORDS.keys() & keywords:
         taken = inspect.signature(cls.__init__).parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())

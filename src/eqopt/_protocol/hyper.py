@@ -1,4 +1,4 @@
-"""Hyperparameters: their declaration and their ranges."""
+"""Declare hyperparameters, and check that their values are in range."""
 
 import dataclasses
 import math
@@ -106,6 +106,10 @@ class Domain:
         return value.astype(np.int32) if whole else value
 
     def check(self, label: str, value: Any, shape: tuple[int, ...] = ()) -> None:
+        """Raise an error unless `value` is a schedule, or a number in range.
+
+        `shape` is allowed besides a scalar, for a batch of optimizers.
+        """
         if self.optional and value is None:
             return
         if _is_schedule(value):
@@ -161,6 +165,7 @@ class Domain:
         return jnp.clip(x, inside(self.above, side=-1), inside(self.below, side=1))
 
     def evaluate(self, label: str, value: Any, step: Count) -> Scalar | None:
+        """The hyperparameter's value at a step, whether it is a number or a schedule."""
         if not callable(value):
             return value
         result = jnp.asarray(value(step))
@@ -173,7 +178,7 @@ class Domain:
 
 
 class FunctionSchedule(eqx.Module):
-    """Holds a plain function outside the leaves, which must all be arrays."""
+    """A plain function as a schedule. It is static, because an optimizer's leaves are arrays."""
 
     function: Callable = eqx.field(static=True, converter=comparable)
 

@@ -1,4 +1,4 @@
-"""What a formula is told about the parameter that it is updating."""
+"""What `init_leaf` and `step_leaf` are told about the parameter that they work on."""
 
 import dataclasses
 
@@ -15,12 +15,13 @@ class Leaf(eqx.Module):
     """The facts about one parameter that `init_leaf` and `step_leaf` receive.
 
     Attributes:
-        count: 1 on this parameter's first update, even if it joined the run late.
+        count: The number of this update, for bias correction. It is 1 on the parameter's first
+            update, even if the parameter joined the run late, and 0 in `init_leaf`.
         role: What the parameter does in its layer.
         axes: What its axes mean.
-        decays: False if the rule's `no_decay` selector picks it, or if the trace showed that it
-            is read only through `stop_gradient`.
-        selectors: The rule's selector fields that pick it.
+        decays: Whether weight decay applies. It is false if the rule's `no_decay` picks the
+            parameter, or if `init`'s trace showed that it is read only through `stop_gradient`.
+        selectors: The names of the rule's selector fields that pick the parameter.
         seed: The two 32-bit words that `key` is made from.
     """
 

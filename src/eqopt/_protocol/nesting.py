@@ -1,4 +1,4 @@
-"""How components nest, and how to find those in a stack that do something."""
+"""List and replace the components of a stack, and find those that have a tag."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
@@ -21,20 +21,20 @@ _GROUP = "inner."  # a wrapper whose `inner` is a dict has a group for each key
 
 
 def tags_of(component: Component) -> set[Tag]:
-    """A component's `traits` and `needs`, and what follows from them and from its hooks."""
+    """A component's `traits` and `needs`, and the tags that follow from its class and hooks."""
     tags: set[Tag] = {*component.traits, *component.needs, *component._implied_tags()}
     for name, tag in _TAGS_OF_HOOKS.items():
         if overrides(component, name):
             tags.add(tag)
     if "loss" in tags or "residuals" in tags:
         tags.add("uses_loss")
-        # With a `gradient` hook it uses the loss to make a gradient, not to choose a step.
+        # One with a `gradient` hook, such as SAM, uses the loss for a gradient, not for a search.
         if not overrides(component, "gradient"):
             tags.add("searches")
     if "scales_loss" in tags:
         tags.add("uses_loss")
-    joins_entries = "guards" in tags or not promises(component, "elementwise")
-    if joins_entries and "spans_shards" not in tags:
+    combines_entries = "guards" in tags or not promises(component, "elementwise")
+    if combines_entries and "spans_shards" not in tags:
         tags.add("couples")
     return tags
 
@@ -45,7 +45,7 @@ def having(outermost: Component, *tags: Tag) -> list[Any]:
 
 
 def components(outermost: Component, prefix: str = "") -> Iterator[tuple[str, Component]]:
-    """A component and all within it, outermost first, each with the prefix of its keys."""
+    """A component and all inside it, outermost first, each with a prefix such as `"inner/"`."""
     yield prefix, outermost
     for label, child in children(outermost).items():
         yield from components(child, f"{prefix}{label}/")
@@ -86,12 +86,12 @@ def map_children(component: AnyComponent, function: Callable[[str, Any], Any]) -
 
 
 def nesting_fields(component: Component) -> set[str]:
-    """The names of the fields that hold its children."""
+    """The names of the fields that hold the components directly inside it."""
     return {label.partition(".")[0] for label in children(component)}
 
 
 def settings_of(component: Component) -> dict[str, Any]:
-    """Its hyperparameters, and any other arrays that its constructor took, by field."""
+    """A component's hyperparameters, and any other arrays that its constructor took, by name."""
     nesting = nesting_fields(component)
     names = [field.name for field in arguments(component) if not is_static(field)]
     return {name: getattr(component, name) for name in names if name not in nesting}

@@ -1,4 +1,7 @@
-"""Modules that have hyperparameters: how they are checked, and evaluated at a step."""
+"""Check the arguments of any module with hyperparameters, and evaluate its schedules.
+
+Such a module is a component or a *setting*, which is a schedule or a projection.
+"""
 
 import abc
 import dataclasses
@@ -49,10 +52,10 @@ class AbstractSetting(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGene
         return call_doc(self, shown_arguments(self))
 
     def _check_together(self) -> None:
-        """Check what no single field can, on construction and in `replace`."""
+        """Check conditions that involve several fields, on construction and in `replace`."""
 
     def _canonical(self) -> Self:
-        """Make any last changes before `init` casts NumPy's float64 to whatever JAX works in."""
+        """Make any last changes, before `init` casts float64 to JAX's default precision."""
         return self
 
 
@@ -79,9 +82,9 @@ def kind_of(x: object) -> Kind | None:
 
 
 def held_modules(module: Any) -> dict[str, Any]:
-    """What a module holds as settings: a projection, or a rule whose formula it calls itself.
+    """The projections in a module's fields, and the rules whose `step_leaf` it calls itself.
 
-    The optimizers that a wrapper holds are not among these, since they have state of their own.
+    The optimizers inside a wrapper are not among these, since they have state of their own.
     """
     kinds = {Kind.SETTING}
     if kind_of(module) is not Kind.WRAPPER:
@@ -127,7 +130,7 @@ def check_arguments(module: Any) -> None:
 
 
 def check_declarations(module: Any) -> None:
-    """An optimizer passes through jit, so each field is either static or made of arrays."""
+    """Check that each field is static or holds only arrays, so that it can pass through jit."""
     for field in arguments(module):
         value, label = getattr(module, field.name), label_of(module, field.name)
         if not is_static(field) and not all(map(is_numeric, jax.tree.leaves(value))):
@@ -144,7 +147,7 @@ def check_declarations(module: Any) -> None:
 
 
 def check_together(module: Any) -> None:
-    """Check the hyperparameters whose range depends on another."""
+    """Check each hyperparameter whose upper bound is another hyperparameter."""
     for field in arguments(module):
         ceiling = field.metadata.get("ceiling")
         if ceiling is None:

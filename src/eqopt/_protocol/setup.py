@@ -21,27 +21,28 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """Everything that the engine keeps for one component. `setup_of(component)` gives it.
+    """Everything that the engine keeps for one component. Read it with `setup_of(component)`.
 
-    The first five attributes are static, and the others are arrays. The slots themselves are in
-    the component's `state`.
+    The first five attributes are static, and the others are arrays. The slots themselves are in the
+    component's `state`.
 
     Attributes:
         layout: The model's parameters, and which of them this component trains.
         plan: The slots of each parameter, and the buffers that hold them.
-        storage: The user's choices of how state is held.
-        stream: Tells this component's random numbers from those of the others in its stack.
-        placement: In the outermost component only: how the parameters were last seen to be
-            sharded, where a trace cannot tell.
-        joined: For each cohort of `plan.cohorts`, the count at which it joined the run. After
-            `Carry(rows=)` that is an array with an entry for each row.
+        storage: The user's choices of how state is stored.
+        stream: A label that makes this component's random numbers differ from those of the others
+            in its stack.
+        placement: In the outermost component only: how the parameters were last sharded over Auto
+            mesh axes, which cannot be read from them under jit.
+        joined: For each group of parameters that joined the run late (`plan.cohorts`), the count at
+            which it did. After `Carry(rows=)`, that is an array with an entry for each row.
         remainders: In the outermost component only: for each half-precision weight, the 16 bits
             that rounding left out.
-        template_values: In a state of `to_optax` only: the hyperparameters of the
-            transformation that last updated it.
+        template_values: In a state of `to_optax` only: the hyperparameters of the transformation
+            that last updated it.
         fingerprint: In the outermost component only: a hash of each hyperparameter as it was
             constructed. See `_engine.init.fingerprint`.
-        rows: Only within an update of some rows of a table: the indices of those rows.
+        rows: During a sparse update only: the indices of each table's rows that are being updated.
     """
 
     layout: Layout = dataclasses.field(metadata=_STATIC)
@@ -88,7 +89,7 @@ class Setup:
         return {name: self.own_rows(name, by_cohort[cohorts.get(name)]) for name in self.trainable}
 
     def own_rows(self, name: str, x: Array) -> Array:
-        """Of an array that broadcasts to a parameter, the part for the rows being updated."""
+        """Cut an array that broadcasts to a parameter down to the rows of a sparse update."""
         if name not in self.rows or jnp.shape(x)[:1] != self.parameters[name].shape[:1]:
             return x
         return jnp.take(x, self.rows[name], axis=0, mode="clip")

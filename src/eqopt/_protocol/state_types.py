@@ -1,4 +1,4 @@
-"""Typed state: read the slots that a class declares, and have jaxtyping check them."""
+"""Read the types that a class declares for its slots, and check them with jaxtyping."""
 
 import re
 import typing
@@ -42,7 +42,7 @@ def declared_slots(state_type: Any) -> dict[str, DeclaredSlot] | None:
 
 
 def violations(state_type: Any, param: Array, state: Mapping[str, Any]) -> list[str]:
-    """A line for each slot that breaks its annotation, with `*shape` that of `param`."""
+    """A line of text for each slot that breaks its annotation. `*shape` is that of `param`."""
     if state_type is None:
         return []
     declared = declared_slots(state_type)

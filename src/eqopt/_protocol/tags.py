@@ -1,4 +1,4 @@
-"""The words by which optimizers in one stack tell each other what they do."""
+"""The tags by which the optimizers of one stack tell each other what they do."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -8,23 +8,23 @@ Need: TypeAlias = Literal["value", "loss", "hvp", "residuals"]
 """What an optimizer reads from its context, besides the gradient."""
 
 Trait: TypeAlias = Literal[
-    "accumulates",  # gathers several gradients into one update, and takes `weight=`
+    "accumulates",  # accumulates several gradients into one update, and takes `weight=`
     "guards",  # skips steps
     "keeps_weights",  # stores a copy of the weights, which a shortened step would make wrong
     "no_gradient",  # uses no gradient, so `descend` takes none
     "owns_weights",  # has state that describes the weights it returns, so nothing may move them
-    "solves",  # takes a step that the modifiers must not reshape
-    "spans_shards",  # is right under `Distributed(shards=)`
-    "squares",  # squares the gradient, which the engine first cuts to a safe size
+    "solves",  # takes a step that wrappers such as `Cautious` must not change
+    "spans_shards",  # gives correct results under `Distributed(shards=)`
+    "squares",  # squares the gradient, which the engine first clips to a safe size
     "takes_bounds",  # stays within `ctx.bounds`, and can keep no other constraint
-    "whitens",  # would magnify rounding noise, so transforms before it keep exact state
+    "whitens",  # would magnify rounding noise, so transforms before it are not compressed
 ]
 """What an optimizer declares about itself."""
 
 Consequence: TypeAlias = Literal[
     "averages",  # overrides `evaluate` or `eval_leaf`
     "constrains",  # overrides `constrain`
-    "couples",  # joins entries, and so would be wrong on one shard
+    "couples",  # combines entries, and so would be wrong on one shard
     "distributes",  # overrides `replica_axes`
     "listens",  # overrides `listen`
     "moves_weights",  # is a wrapper that returns other weights than `inner` did

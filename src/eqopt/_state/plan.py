@@ -28,14 +28,14 @@ SMALLEST_COMPRESSED = 4096
 
 
 class Spec(NamedTuple):
-    """One slot of one parameter.
+    """A description of one slot of one parameter.
 
     Attributes:
         shape: Its shape.
         dtype: Its dtype as a rule sees it.
         codec: The name of the codec that compresses it, if one does.
-        axes: The parameter's axis behind each of its own.
-        from_weights: Whether it starts from the values of its parameter.
+        axes: For each of its axes, the axis of the parameter that it runs along.
+        from_weights: Whether its initial value depends on the values of its parameter.
     """
 
     shape: tuple[int, ...]
@@ -50,11 +50,12 @@ class Plan:
     """The slots of one optimizer. This is static data, which jit compares on each call.
 
     Attributes:
-        specs: By parameter, and then by slot.
-        kinds: Parameters of equal kind look alike to a rule.
+        specs: The slots, by parameter and then by slot name.
+        kinds: A key for each parameter, which is equal for those that look alike to a rule.
         pack: Whether small parameters of one kind share buffers.
-        cohorts: For each parameter that joined the run late, the number of its cohort. Those
-            that joined together share one counter, since a counter each would slow every step.
+        cohorts: For each parameter that joined the run late, the number of its cohort. A cohort is
+            the parameters that joined together. They share one counter, since a counter for each
+            would slow every step.
     """
 
     specs: dict[str, dict[str, Spec]] = dataclasses.field(default_factory=dict)
@@ -137,21 +138,21 @@ class Plan:
 
 
 def encode(value: Array, spec: Spec, salt: Array | None = None) -> Held:
-    """Hold a slot as its spec asks. With a salt, any rounding is stochastic."""
+    """Convert a slot to the form that it is stored in. With a salt, rounding is stochastic."""
     value = cast(value, spec.dtype)
     return value if spec.codec is None else CODECS[spec.codec].encode(value, salt)
 
 
 def decode(held: Held, spec: Spec) -> Array:
-    """A slot as a rule sees it."""
+    """Convert a stored slot to the array that a rule sees."""
     return cast(held.decode() if isinstance(held, Codec) else held, spec.dtype)
 
 
 def recode(held: Held, spec: Spec) -> Held:
-    """A slot from another optimizer or from a file, held as `spec` asks."""
+    """Convert a stored slot from another optimizer, or from a file, to the form of `spec`."""
     if isinstance(held, Codec) and held.name == spec.codec:
-        # Decoding and encoding again could round once more.
-        # The codes stay as they are. Scales and the like take the slot's precision.
+        # Keep the codes, since decoding and encoding could round once more. Other arrays, such as
+        # scales, take the slot's precision.
         converted = jax.tree.map(lambda x: x.astype(spec.dtype) if is_inexact(x) else x, held)
         return dataclasses.replace(converted, codes=vars(held)["codes"])
     return encode(decode(held, spec), spec)
@@ -166,7 +167,7 @@ def _outline(shape: tuple[int, ...], dtype: np.dtype, codec: str | None) -> jax.
 
 
 def _pack_axis(spec: Spec) -> int:
-    """Counted from the end, since a batch of optimizers has further axes in front."""
+    """The axis that runs over a pack, from the end, since a batch of optimizers adds others."""
     return -len(spec.shape) - 1
 
 

@@ -1,4 +1,4 @@
-"""The user's choice of how state is held."""
+"""The user's choice of how state is stored."""
 
 import dataclasses
 import operator
@@ -12,25 +12,27 @@ from .codecs import CODECS
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """How an optimizer stores its state. The formulas stay the same, but rounding may differ.
+    """How an optimizer stores its state. Pass it as `init(model, storage=...)`.
+
+    The update's formulas stay the same, but their results may be rounded differently.
 
     Attributes:
-        state_dtype: `"bfloat16"` or `"int8"` compresses the parameter-sized state arrays of rules
-            and transforms, for parameters of 4,096 elements or more. A step with int8
-            state has no derivative.
-        rounding: How updates reach half-precision weights. `"compensated"` keeps 16
-            more bits per weight, so small steps add up as on float32 weights.
-            `"stochastic"` is unbiased and keeps nothing. `"nearest"` drops any step
-            below half the weight's spacing.
-        pack: Keep the state of small parameters of equal shape in shared buffers,
-            which makes a step cheaper to launch.
-        seed: The seed of all stochastic rounding, and of `leaf.key`.
-        shard_over: The name of a mesh axis to split the state over, even where the
-            parameters are replicated (ZeRO-1).
+        state_dtype: `"bfloat16"` or `"int8"` compresses state that has its parameter's shape, such
+            as Adam's moments, for parameters of 4,096 entries or more. A step with int8 state
+            cannot be differentiated.
+        rounding: How updated half-precision weights are rounded. `"compensated"` stores 16 more
+            bits for each weight, so small steps add up as they would in float32. `"stochastic"` is
+            unbiased, and needs no memory. `"nearest"` loses any step that is below half the gap to
+            the next half-precision value.
+        pack: Stack the state of small parameters of equal shape into shared arrays. A jitted step
+            then has fewer arguments, and less overhead for each call.
+        seed: The seed of all stochastic rounding, and of the noise that optimizers draw.
+        shard_over: The name of a mesh axis to split the state over, even where the parameters are
+            replicated (ZeRO-1).
         exact: A selector for parameters whose state `state_dtype` does not compress.
-        fuse: On a CPU, make elementwise updates in one pass over memory, with eqopt's
-            compiled kernel. Results can differ from XLA's by rounding. `summary()` says
-            which parameters are fused.
+        fuse: On a CPU, make elementwise updates in one pass over memory, with eqopt's compiled
+            kernel. Results can differ from XLA's by rounding. `summary()` says which parameters are
+            fused.
     """
 
     state_dtype: Any = None  # a name or a dtype, which is kept as a name

@@ -1,4 +1,4 @@
-"""Take over an earlier optimizer's state, parameter by parameter."""
+"""Continue an earlier optimizer's state in a new one. This implements `init(carry=)`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How a model has changed since an earlier optimizer saw it: new names, and other rows."""
+"""For `init(carry=)`: how the model has changed, by renamed parameters and by other rows."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -95,7 +95,7 @@ def _checked_rows(
 
 
 def with_rows(old: Array, fresh: Array, rows: RowSources, axis: int) -> Array | None:
-    """The rows of `old` along `axis`, and those of `fresh` for -1. None if the two do not fit."""
+    """Pick `rows` of `old` along `axis`, and of `fresh` for -1. `None` if the shapes disagree."""
     if old.ndim != fresh.ndim:
         return None
     taken = jnp.take(old, rows, axis, mode="clip")
@@ -106,7 +106,7 @@ def with_rows(old: Array, fresh: Array, rows: RowSources, axis: int) -> Array | 
 
 
 def slots_follow_rows(component: Component, name: str) -> bool:
-    """Whether it is known, for every slot of a parameter, what picking rows means for it."""
+    """Whether `Carry(rows=)` can pick rows out of every slot of a parameter."""
     setup, leaf = setup_of(component), leaf_of(component, name)
     if not component.can_carry_rows(leaf):
         return False

@@ -41,7 +41,7 @@ class DroppedState:
             is_pending = old.has_pending_gradients()
             if is_traced(is_pending) or np.any(is_pending):
                 fix = "Call init right after an update."
-                self.add(f"{owner}'s gathered gradients", old_name, fix=fix)
+                self.add(f"{owner}'s accumulated gradients", old_name, fix=fix)
         elif name in changes.frozen:
             pass  # freezing a parameter says that its moments are no longer wanted
         elif name in changes.rows:

@@ -1,8 +1,8 @@
-"""Remember what an optimizer was constructed with, whatever `replace` does to it later.
+"""Remember the hyperparameters that an optimizer was constructed with, as an array of hashes.
 
-`load` compares the fingerprint in a file with that of `like`. That tells a script which was edited
-from a run that changed its own hyperparameters. It is an array, so that another learning rate
-needs no new trace, and so that each member of a sweep has its own.
+`load` compares the fingerprint in a file with that of `like`. That distinguishes a script that was
+edited from a run that changed its own hyperparameters with `replace`. It is an array, so that a new
+learning rate needs no new trace, and so that each member of a sweep has its own.
 """
 
 import zlib
@@ -20,7 +20,7 @@ from ..._protocol.nesting import components, settings_of
 from ..._protocol.settings import kind_of
 
 UNKNOWN = 0
-"""No hash is this. It stands for a setting of a run whose file did not say."""
+"""Stands for a hyperparameter whose hash a file did not record. No real hash is 0."""
 
 
 def constructor_values(outermost: Component) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def fingerprint_of(outermost: Component) -> UInt32[Array | np.ndarray, " setting
 
 
 def _hash(value: Any, xp: Any) -> UInt32[Array | np.ndarray, " 1"]:
-    """That of a number, of a schedule with its class, or of any other tree of arrays."""
+    """The hash of a number, of a schedule with its class, or of any other tree of arrays."""
     leaves = jax.tree.leaves_with_path(value)
     form = [dotted(path) for path, _ in leaves]
     if kind_of(value) is not None:
@@ -53,7 +53,7 @@ def _hash(value: Any, xp: Any) -> UInt32[Array | np.ndarray, " 1"]:
 
 
 def _as_words(x: Any, xp: Any) -> UInt32[Array | np.ndarray, " size"]:
-    """In 32 bits, so that the hash does not depend on whether JAX works in 64."""
+    """The bits of `x` as 32-bit numbers, so that the hash is the same with `jax_enable_x64`."""
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     if xp is jnp:

@@ -1,4 +1,4 @@
-"""Give a template, which is an optimizer as it was constructed, fresh state."""
+"""Give fresh state to a *template*, which is an optimizer as its constructor returned it."""
 
 import collections
 import dataclasses
@@ -52,6 +52,7 @@ class InitOptions(NamedTuple):
 
 
 def initialised(template: AnyComponent, params: object, options: InitOptions) -> AnyComponent:
+    """A copy of `template` with state for the model `params`. This implements `init`."""
     storage = options.storage
     if not isinstance(storage, Storage):
         raise TypeError(f"storage must be an eqopt.Storage, not {show(storage)}.")
@@ -105,9 +106,10 @@ class _Builder:
         self._storage = dataclasses.replace(storage, exact=None)
         self._params = params
         self._placed = placed
-        self._instances = collections.Counter()  # of each class so far
+        self._instances = collections.Counter()  # how many of each class there are so far
 
     def fresh(self, template: AnyComponent, layout: Layout, is_exact: bool = False) -> AnyComponent:
+        """One component and all inside it, initialised. `is_exact` turns compression off."""
         name = type(template).__name__
         self._instances[name] += 1
         setup = Setup(_interned(layout), Plan(), self._storage, f"{name}/{self._instances[name]}")
@@ -119,7 +121,7 @@ class _Builder:
         done = []
 
         def fresh_child(child: Component, names: Collection[str] = layout.trainable) -> Component:
-            # A rule that whitens would make directions of the rounding in a transform before it.
+            # A rule that whitens would magnify the rounding errors of a transform before it.
             is_exact = kind_of(child) is Kind.TRANSFORM and bool(having(template, "whitens"))
             done.append(self.fresh(child, layout.restricted_to(names), is_exact))
             return done[-1]
@@ -173,7 +175,7 @@ class _Builder:
 
 
 def _own_arrays(template: Component) -> dict[str, Any]:
-    """Hyperparameters and tracked fields, in buffers that donation cannot take from others."""
+    """Copies of the hyperparameters and tracked fields, so that donation spares the template."""
     names = [field.name for field in arguments(template) if not is_static(field)]
     fields = {name: getattr(template, name) for name in names}
     for name, module in held_modules(template).items():
@@ -190,13 +192,13 @@ def _own_arrays(template: Component) -> dict[str, Any]:
 
 
 def _copied(tree: Tree) -> Tree:
-    """Each array in a buffer of its own. Components are left for their own turn."""
+    """A copy of each array, except those of inner components, which are initialised later."""
     return jax.tree.map(lambda x: x if is_component(x) else own_copy(x), tree, is_leaf=is_component)
 
 
 @functools.lru_cache(maxsize=128)
 def _interned(static: Tree) -> Tree:
-    """One object for equal static data, which jit then compares by identity on each call."""
+    """The same object for equal static data, which jit can then compare quickly, by identity."""
     return static
 
 
@@ -212,7 +214,7 @@ def _check_tracked(component: Component) -> None:
 
 
 def _check_slot_names(outermost: Component) -> None:
-    """In checkpoints, slots share their keys with what the engine keeps for each parameter."""
+    """Reject a slot whose key in checkpoints would collide with that of a remainder."""
     setup = setup_of(outermost)
     if any("remainder" in setup.specs[name] for name in setup.remainders):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Make a component's per-parameter state, and the plan that says how it is held."""
+"""Create a component's slots with `init_leaf`, and the plan that says how they are stored."""
 
 import functools
 import math
@@ -25,7 +25,14 @@ from ..leaves import bare_copy, leaf_of, selectors_picking
 
 
 class FreshSlots(NamedTuple):
-    """One parameter's new slots. The two sets are dicts' keys, which can come out of jit."""
+    """One parameter's new slots.
+
+    Attributes:
+        held: The slots, as they are stored.
+        compressed: The names of those that a codec has compressed.
+        from_weights: The names of those that depend on the parameter's values. Both sets of names
+            are the keys of dicts, because jit cannot return a set.
+    """
 
     held: dict[str, Held]
     compressed: Collection[str] = ()
@@ -33,7 +40,7 @@ class FreshSlots(NamedTuple):
 
 
 class _Precision(NamedTuple):
-    dtype: np.dtype  # that the parameter is worked on in
+    dtype: np.dtype  # the working precision of the parameter
     codec: str | None
     exact_slots: tuple[str, ...]
 
@@ -68,12 +75,12 @@ def with_fresh_slots(
 
 
 def holding(component: AnyComponent, fresh: dict[str, FreshSlots], placed: Named) -> AnyComponent:
-    """`component` with these slots, and with a plan to match."""
+    """`component` with these slots as its state, and with a plan that describes them."""
     setup = setup_of(component)
-    # A whole-tree component reads its exact slots whole, so packing those would only cost.
-    has_loose_slots = not _slot_names(fresh) <= set(component.exact_slots)
-    gains = component._is_per_parameter or (overrides(component, "init_leaf") and has_loose_slots)
-    pack = setup.storage.pack and gains
+    # A whole-tree component reads its exact slots whole, so packing would slow it down.
+    has_other_slots = not _slot_names(fresh) <= set(component.exact_slots)
+    has_formula = overrides(component, "init_leaf") and has_other_slots
+    pack = setup.storage.pack and (component._is_per_parameter or has_formula)
 
     specs: dict[str, dict[str, Spec]] = {}
     kinds: dict[str, Hashable] = {}
@@ -142,16 +149,16 @@ def _make_slots(precision: _Precision, component: Any, param: Array, leaf: Leaf)
 
     slots = init_leaf(param)
     jaxpr = init_leaf.trace(param).jaxpr.jaxpr
-    reads_weights = dict(
-        zip(sorted(slots), outputs_depending_on(jaxpr, jaxpr.invars[-1:]), strict=True)
-    )
+    param_variable = jaxpr.invars[-1]
+    flags = outputs_depending_on(jaxpr, [param_variable])
+    reads_weights = dict(zip(sorted(slots), flags, strict=True))  # JAX sorts the keys of a dict
 
     held, compressed, from_weights = dict[str, Held](slots), {}, {}
     for slot, x in slots.items():
         if x.dtype in (jnp.float16, jnp.bfloat16):
             raise TypeError(
-                f"{method} made {slot} in {x.dtype}. State is at "
-                "least float32; Storage(state_dtype=...) makes it smaller."
+                f"{method} made {slot} in {x.dtype}. State must be at "
+                "least float32. To store it in fewer bits, use Storage(state_dtype=...)."
             )
         if reads_weights[slot]:
             from_weights[slot] = None
@@ -170,7 +177,7 @@ def _is_compressible(slot: Array, param: Array) -> bool:
 
 
 def _check_exact_slots(component: Component, made: set[str]) -> None:
-    """A misspelt name would leave its slot to be compressed."""
+    """Reject a misspelt name in `exact_slots`, which would leave its slot to be compressed."""
     declared = declared_slots(component._state_type)
     known = made if declared is None else declared.keys()
     unknown = [slot for slot in component.exact_slots if slot not in known]

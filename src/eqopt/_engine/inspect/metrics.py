@@ -12,7 +12,7 @@ from ..._protocol.settings import Kind, kind_of, scheduled
 
 
 def metrics_of(component: Component, step: Count) -> dict[str, Array]:
-    """Its public tracked fields, its learning rate, and the metrics of all within it."""
+    """A component's public tracked fields, its learning rate, and the metrics of all inside it."""
     names = [name for name in tracked_keys(component) if not name.startswith("_")]
     found = {name: getattr(component, name) for name in names}
     has_rate = kind_of(component) is Kind.RULE and "learning_rate" in domains(component)

@@ -1,4 +1,4 @@
-"""The factors that a stack puts on each parameter's learning rate, for its next update."""
+"""The factors by which wrappers will multiply each parameter's next learning rate."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from ..step.context import mixed_dtypes, scheduled_at
 
 
 def rate_factors_of(outermost: Component) -> dict[str, np.ndarray]:
-    """For each trainable parameter, the product of all that `rate_factors` hooks give for it."""
+    """For each trainable parameter, the product of the factors from all `rate_factors` hooks."""
     products = {name: np.ones(()) for name in setup_of(outermost).trainable}
     for _, component in components(outermost):
         if not overrides(component, "rate_factors"):

@@ -22,7 +22,7 @@ _REBUILD = "Construct a new optimizer and call init(model, carry=opt)."
 
 
 class _Address(NamedTuple):
-    """Where a module is: in the component at `prefix`, and from there through these fields."""
+    """Where a module is: the prefix of a component, and the fields that lead from there to it."""
 
     prefix: str
     fields: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class _Owner(NamedTuple):
 
     @property
     def priority(self) -> int:
-        """Where several have a name, the one with the lowest number is meant."""
+        """If several owners have a hyperparameter, the one with the lowest number is meant."""
         if isinstance(self.module, AbstractSchedule):
             return 2
         is_held_rule = bool(self.address.fields) and is_component(self.module)
@@ -54,6 +54,7 @@ _Changes = dict[_Address, dict[str, Any]]
 
 
 def replaced(outermost: AnyComponent, group: str | None, values: dict[str, Any]) -> AnyComponent:
+    """A copy of a stack with new values for hyperparameters. This implements `replace`."""
     owners = []
     for prefix, component in components(outermost):
         owners += _owners(_Address(prefix), component)
@@ -74,7 +75,7 @@ def replaced(outermost: AnyComponent, group: str | None, values: dict[str, Any])
 
 
 def _changed(component: Component, address: _Address, module: Any, changes: _Changes) -> Any:
-    """`module`, which `component` is or holds, after the changes to it and to what it holds."""
+    """`module` with the changes applied, also to what it holds. It is part of `component`."""
     inner = {}
     for field, nested in _nested(module).items():
         inner[field] = _changed(component, address.inside(field), nested, changes)
@@ -167,7 +168,7 @@ def _explain_unknown(name: str, scope: list[_Owner]) -> NoReturn:
 
 
 def _prepared(component: Component, module: Any, name: str, value: Any) -> Any:
-    """A new value, checked, and typed and placed so that a compiled step sees no difference."""
+    """A new value, checked, with the old one's dtype and device so that nothing recompiles."""
     domain, label, old = domains(module)[name], label_of(module, name), getattr(module, name)
     batch_shape = jnp.shape(component.count)
     value = domain.convert(value)

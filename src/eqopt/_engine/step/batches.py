@@ -14,13 +14,14 @@ from ..._math.control import landmark
 from ..._math.platforms import per_platform
 from ..._protocol.component import Component, setup_of
 
-_FEWEST_SLICED = 8  # below this, a kernel for each row costs less than sharing one
+_FEWEST_SLICED = 8  # with fewer rows, a kernel for each costs less than sharing one
 
 
 class Batch(NamedTuple):
     """The parameters of one call, and the keys of their buffers in `state`.
 
-    It is one parameter, or a pack with one key, or several parameters with a key each.
+    A batch is one parameter, several parameters with a key each, or a *pack*: several parameters
+    whose state is stored stacked under one key, as `Storage(pack=True)` asks.
     """
 
     names: tuple[str, ...]
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
         return len(self.names) > len(self.keys)
 
     def join(self, arrays: list[Any]) -> Any:
-        """One array for each parameter, as the call takes them."""
+        """Combine one array for each parameter into the array that the call takes."""
         return _stacked(arrays) if self.is_pack else stack(arrays)
 
     def split(self, array: Array) -> list[Array]:
@@ -41,14 +42,14 @@ class Batch(NamedTuple):
 
 
 def batches_of(component: Component) -> list[Batch]:
-    """The calls that a CPU makes."""
+    """The batches in which a CPU updates the parameters."""
     buffers = setup_of(component).plan.buffers
     batches = [Batch(names, (key,)) for key, names in buffers.items()]
     return _merged(component, batches, component.batch_limit)
 
 
 def for_accelerator(component: Component, batches: list[Batch]) -> list[Batch]:
-    """The same parameters in the calls that an accelerator makes, which may be fewer."""
+    """The same parameters in the batches that a GPU or TPU uses, which may be larger."""
     if component.accelerator_batch_limit <= component.batch_limit:
         return batches
     return _merged(component, batches, component.accelerator_batch_limit)
@@ -88,7 +89,7 @@ def unstack(tree: Any, length: int) -> list[Any]:
 
 @landmark
 def _stacked(rows: list[Array]) -> Array:
-    """The arrays of a pack. The kernel reads and writes them where they are."""
+    """Stack the arrays of a pack. eqopt's kernel recognises this call, and skips the copy."""
     return stack(rows)
 
 
@@ -99,10 +100,11 @@ def _unstacked(pack: Array, length: int) -> list[Array]:
 
 @jax.custom_jvp
 def _unstack_in_one_kernel(x: Array) -> list[Array]:
-    """`jnp.unstack`, in one kernel where XLA's CPU back end would compile one for each row.
+    """`jnp.unstack`, for which XLA's CPU back end would compile a kernel for each row.
 
-    Rows share a kernel if their indices are its arguments. XLA would fold a scalar into it,
-    and without the barrier the first of a pair too.
+    Rows share a kernel if their indices are its arguments, rather than constants within it. XLA
+    would make a constant of a scalar index, so each index is the first entry of a pair, behind an
+    optimisation barrier.
     """
 
     def by_index() -> list[Array]:

@@ -41,22 +41,22 @@ from .returns import StateChange, checked_arrays
 
 
 def mixed_dtypes() -> Any:
-    """The setting in which hooks run. They see parameters of all dtypes at once."""
+    """Allow standard dtype promotion in a hook, which sees parameters of all dtypes at once."""
     return jax.numpy_dtype_promotion("standard")
 
 
 @dataclasses.dataclass(frozen=True)
 class StepContext(LossContext):
-    """`Context` documents the methods that hooks use. These attributes are the engine's own.
+    """The `ctx` of one component in one step. `Context` documents the methods that hooks use.
 
     Attributes:
-        schedule_step: What its schedules see. For a transform, that is the count of the
-            optimizer around it.
-        structure: That of the user's model.
-        grads: The gradients that the hook took.
-        update_number: That of the update under way, from 1, while it is not yet counted.
-        common_rate: A factor on all learning rates.
-        initialise: Implements `ctx.init`, within `init`.
+        schedule_step: The count at which the component's schedules are evaluated. For a transform,
+            that is the count of the optimizer around it.
+        structure: The structure of the user's model.
+        grads: The gradients that the hook received.
+        update_number: The number of the current update, from 1. It is `None` outside `_advance`.
+        common_rate: A factor for all learning rates.
+        initialise: Implements `ctx.init`, during `init`.
         state_changes: What `ctx.run` and `ctx.map` have returned, to check that the hook keeps it.
     """
 
@@ -70,7 +70,7 @@ class StepContext(LossContext):
     state_changes: list[StateChange] = dataclasses.field(default_factory=list)
 
     def for_hook(self, component: Component, **changes: Any) -> Self:
-        """The context of a component within this one."""
+        """The context for a hook of this component, or of one inside it."""
         changes = {"update_number": None, "state_changes": [], "when": True} | changes
         step = self._step_of(component)
         return dataclasses.replace(self, component=component, schedule_step=step, **changes)
@@ -136,7 +136,9 @@ class StepContext(LossContext):
         self, part: Any, formula: Formula, *inputs: Any, when: Flag = True
     ) -> tuple[Named, Any]:
         if hasattr(formula, "__func__"):
-            raise TypeError("ctx.map takes a method from the class, as in Smooth.blend, not self.")
+            raise TypeError(
+                "ctx.map takes a method from the class. Write MyWrapper.method, not self.method."
+            )
         first, *others = inputs
 
         def update(carry: tuple) -> tuple:
@@ -258,7 +260,7 @@ class StepContext(LossContext):
         return checked_arrays(component, hook, returned, own)
 
     def _with_rates(self, factors: Scalar | Named | None) -> Self:
-        """The context with further factors on the learning rate."""
+        """The context with further factors for the learning rate."""
         if factors is None:
             return self
         if isinstance(factors, Mapping):
@@ -282,13 +284,13 @@ class StepContext(LossContext):
         if searches and not (_is_part_of(grads, self.grads) and _is_part_of(params, self.params)):
             raise TypeError(
                 f"{type(self.component).__name__} hands {type(searches[0]).__name__} other "
-                "gradients or parameters than it took, which a search of the loss cannot use. If "
-                "they belong together, pass their loss too: ctx.run(..., value=loss)."
+                "gradients or parameters than it took, so a line search would start from the wrong "
+                "loss. If they belong together, pass their loss too: ctx.run(..., value=loss)."
             )
 
 
 def scheduled_at(component: AnyComponent, step: Count) -> AnyComponent:
-    """A copy with its schedules evaluated, as precisely as its widest parameter needs."""
+    """A copy with its schedules evaluated, in the precision of its widest parameter."""
     dtypes = {parameter.dtype for parameter in setup_of(component).trainable.values()}
     return scheduled(component, step, widest_real_dtype(dtypes))
 

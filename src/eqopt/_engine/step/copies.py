@@ -1,6 +1,6 @@
-"""Start a slot that copies the weights from those of its first update, not those of `init`.
+"""Fill the slots that copy the weights at the first update, rather than at `init`.
 
-So a user may load pretrained weights between the two.
+A user can therefore load pretrained weights between the two.
 """
 
 from typing import Any
@@ -18,6 +18,8 @@ from .loop import for_each_parameter
 
 
 def with_current_copies(outermost: AnyComponent, params: Named) -> AnyComponent:
+    """The stack, with such slots computed from `params` wherever no update has been made yet."""
+
     def refresh(prefix: str, component: Component) -> Component:
         slots = setup_of(component).plan.slots_from_weights
         if not slots:

@@ -1,4 +1,4 @@
-"""The way into an update: check the arguments, and choose how the phases will be compiled."""
+"""Start an update: check its arguments, and choose whether XLA or the kernel will run it."""
 
 import functools
 import math
@@ -21,7 +21,8 @@ from .copies import with_current_copies
 from .inputs import Inputs
 from .phases import StepOptions, run_phases, run_transform
 
-# Inlined while tracing, so that the kernel sees what the caller donates. Newer JAX has modes.
+# The update is inlined into the caller's trace, so that the kernel sees what the caller donates.
+# Newer versions of JAX take an enum for this, and older ones take True.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
@@ -32,9 +33,9 @@ def update(
     options: StepOptions,
     rows: dict[str, Rows] | None = None,
 ) -> tuple[Named, AnyComponent]:
-    """One update. Returns the trainable parameters, and the optimizer.
+    """Apply one gradient, and return the new trainable parameters and the new optimizer.
 
-    `rows` takes the place of the gradients of some tables.
+    `rows` holds sparse gradients, which take the place of the dense ones of those tables.
     """
     _check_step(optimizer, inputs, params, has_objective=options.objective is not None)
     setup = setup_of(optimizer)
@@ -66,8 +67,8 @@ def transform_gradients(
 ) -> tuple[Named, AnyComponent]:
     """Run a transform by itself."""
     setup = setup_of(transform)
-    if needy := having(transform, "value", "loss", "hvp", "residuals"):
-        raise TypeError(f"{type(needy[0]).__name__} needs the loss, so put it in a Chain.")
+    if found := having(transform, "value", "loss", "hvp", "residuals"):
+        raise TypeError(f"{type(found[0]).__name__} needs the loss, so put it in a Chain.")
     if params is not None:
         checks.check_params(transform, params)
         params = setup.pick(params)
@@ -99,7 +100,7 @@ def needing_objective(outermost: Component) -> list[Component]:
 
 
 def why_not_fused(optimizer: Component, params: Named) -> str | None:
-    """What keeps a whole update from the kernel, as far as can be told without tracing it."""
+    """Why the kernel cannot run this update, or `None` if no reason shows before tracing it."""
     setup = setup_of(optimizer)
     if not setup.storage.fuse:
         return "fuse=False"
@@ -114,18 +115,21 @@ def why_not_fused(optimizer: Component, params: Named) -> str | None:
 
 
 def _check_step(optimizer: Component, inputs: Inputs, params: Named, has_objective: bool) -> None:
-    if not has_objective and (needy := needing_objective(optimizer)):
+    if not has_objective and (found := needing_objective(optimizer)):
         raise TypeError(
-            f"{type(needy[0]).__name__} evaluates the loss itself, so step cannot run it. "
+            f"{type(found[0]).__name__} evaluates the loss itself, so step cannot run it. "
             "Call model, opt, loss = opt.descend(loss_fn, model, *args) instead."
         )
-    if inputs.value is None and (needy := having(optimizer, "value")):
+    if inputs.value is None and (found := having(optimizer, "value")):
         raise TypeError(
-            f"{type(needy[0]).__name__} needs the value of the loss. Call "
+            f"{type(found[0]).__name__} needs the value of the loss. Call "
             "opt.step(grads, model, value=loss), or opt.descend(loss_fn, model, *args)."
         )
     if inputs.weight is not None and not having(optimizer, "accumulates"):
-        raise TypeError("weight= weighs micro-batches, but nothing accumulates. Add MultiSteps.")
+        raise TypeError(
+            "weight= weighs accumulated gradients, but nothing accumulates in this optimizer. "
+            "Wrap it in eqopt.MultiSteps."
+        )
     for label, x in (("value", inputs.value), ("weight", inputs.weight)):
         if x is not None and jnp.shape(x) != ():
             raise TypeError(f"{label} must be a scalar, not an array of shape {jnp.shape(x)}.")

@@ -1,7 +1,7 @@
-"""One call of a formula: scale its learning rate, run it, and check what it returns.
+"""Call a formula for one parameter: scale its learning rate, run it, and check its result.
 
-`call_formula` is the plain case. The other `call_` functions wrap it for a batch of parameters
-and for compressed slots. Each runs under jit, so parameters that look alike share one trace.
+`call_formula` is the plain case. The other `call_` functions wrap it for a batch of parameters and
+for compressed slots. Each runs under jit, so parameters that look alike share one trace.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _NAME = "<parameter>"
 
 
 class _BrokenFormulaError(TypeError):
-    """A formula broke the protocol. The walk puts the parameter's name in place of `_NAME`."""
+    """A formula returned something that it must not. `naming` adds the parameter's name."""
 
 
 @contextlib.contextmanager
@@ -42,19 +42,19 @@ def naming(parameter: str) -> Iterator[None]:
 
 
 class Call(NamedTuple):
-    """The static facts of a call."""
+    """The static arguments of a call."""
 
     specs: tuple[tuple[str, Spec], ...]  # of the slots that the formula gets
     stacked: tuple[bool, ...] | None  # for a batch of parameters: which inputs are stacked
     is_elementwise: bool
-    squares: bool  # cut the first input to a size that can be squared
+    squares: bool  # clip the first input to a size that can be squared
     state_type: Any  # the declared slots, if the new state is to be checked against them
 
 
 class Arguments(NamedTuple):
-    """The arrays of a call."""
+    """The array arguments of a call."""
 
-    component: Any  # its bare copy
+    component: Any  # see `leaves.bare_copy`
     inputs: list[Any]  # for `step_leaf`, the gradient and the parameter
     state: dict[str, Any]
     leaf: Leaf
@@ -92,7 +92,7 @@ def call_formula(formula: Formula, call: Call, arguments: Arguments) -> Returned
 
 
 def call_batched(formula: Formula, call: Call, arguments: Arguments) -> Returned:
-    """For several parameters at once, whose arrays are stacked along a first axis."""
+    """Call the formula under `vmap`, for parameters that are stacked along a first axis."""
     in_axes = Arguments(
         component=None,
         inputs=[0 if is_stacked else None for is_stacked in call.stacked or ()],
@@ -122,15 +122,16 @@ def call_compressed(formula: Formula, call: Call, arguments: Arguments) -> Retur
 
     @landmark
     def in_turn(always: Array, before: Returned) -> Returned:
-        # Left alone on a CPU, XLA decompresses every parameter's state before it compresses
-        # any. It cannot see that this condition always holds, and runs such loops one by one.
+        # On a CPU, XLA would decompress every parameter's state before it compressed any, which
+        # takes much memory. It runs loops one by one, so put each parameter in a loop that runs
+        # once. XLA cannot see that the condition always holds.
         return run_if(always, update, before, is_usual=True)
 
     return in_turn(jnp.all(arguments.leaf.count >= 0), Returned(inputs[last], arguments.state))
 
 
 def _call_by_layer(formula: Formula, call: Call, arguments: Arguments, factor: Array) -> Returned:
-    """Give a rule that is not elementwise one layer at a time, and so a scalar learning rate."""
+    """Call the formula under `vmap` over stacked layers, so each sees a scalar learning rate."""
     leaf, state = arguments.leaf, arguments.state
     axis = next(axis for axis, size in enumerate(factor.shape) if size > 1)
     layers, shape = factor.shape[axis], leaf.axes.shape

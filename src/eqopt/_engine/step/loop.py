@@ -1,4 +1,4 @@
-"""The one loop over the parameters, on behalf of every rule, wrapper and transform."""
+"""The one loop over the parameters, which every rule, wrapper and transform uses."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -42,17 +42,17 @@ def for_each_parameter(
     rate_factors: Named | None = None,
     slots: Collection[str] | None = None,
 ) -> tuple[Named, Buffers]:
-    """Call a formula for every parameter. Returns its arrays by name, and the new state.
+    """Call a formula for every parameter, and return its arrays by name and the new state.
 
     Args:
-        component: Its schedules must be evaluated already.
+        component: The owner of the formula, with its schedules already evaluated.
         formula: An unbound method of the component.
-        inputs: Each is a dict by name, or is common to all parameters.
+        inputs: Each is a dict by name, or a value that all parameters share.
         count: The number of the update, from 1.
-        is_update: The formula is `step_leaf` or `update_leaf`, which is what the trait
-            `"squares"` and the hook `matrix_axes` speak of.
-        rate_factors: Factors on the learning rate, for the parameters that have one.
-        slots: The only slots that the formula takes, if not all.
+        is_update: Whether the formula is `step_leaf` or `update_leaf`. The trait `"squares"` and
+            the hook `matrix_axes` apply only to those.
+        rate_factors: Factors for the learning rate, for the parameters that have one.
+        slots: The slots that the formula takes, by default all.
     """
     calls = _Calls(component, inputs, count, is_update, rate_factors or {}, slots)
     tasks = {batch: calls.prepare(batch) for batch in batches_of(component)}
@@ -107,7 +107,7 @@ def _taken_apart(returned: dict[Batch, Returned]) -> _Results:
 
 
 class _Calls:
-    """Gathers what each call of one walk takes. See `walk` for the arguments."""
+    """Prepares the arguments of each call. Its own are those of `for_each_parameter`."""
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ _JITTED = {
 
 def _compiled(formula: Formula, function: Callable[..., Returned]) -> Callable[..., Returned]:
     """`function` for this formula, under jit."""
-    # A local function may close over tracers, so its traces must not outlive the walk.
+    # A local function may close over tracers, so its traces must not outlive this loop.
     if "<locals>" in getattr(formula, "__qualname__", "<locals>"):
         return jax.jit(functools.partial(function, formula), static_argnums=0)
     return functools.partial(_JITTED[function], formula)

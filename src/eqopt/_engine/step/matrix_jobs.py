@@ -1,7 +1,7 @@
-"""Under a mesh, deal the matrices of a matrix rule out among the devices.
+"""Under a mesh, divide the matrices of a rule such as Muon among the devices.
 
-A rule takes part through its hook `matrix_axes`. The walk's calls are cut into single matrices,
-each of which goes through the same `call_formula`, whole and on one device, as a stack of one.
+A rule opts in through its hook `matrix_axes`. The arrays of each call are cut into single matrices.
+Each matrix then goes through the usual `call_formula`, on one device, as a stack of one.
 """
 
 import collections
@@ -36,7 +36,7 @@ class _Matrices(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """One of the walk's calls, with the axes that cut its parameter and its slots into matrices."""
+    """One call of a formula, with the axes that cut its parameter and its slots into matrices."""
 
     batch: Batch
     call: Call
@@ -89,7 +89,7 @@ class _Task(NamedTuple):
 def run_on_mesh(
     component: Component, formula: Formula, calls: dict[Batch, tuple[Call, Arguments]]
 ) -> dict[Batch, Returned]:
-    """The results of those calls whose matrices can be dealt out. The walk makes the others."""
+    """Run the calls whose matrices can be divided among devices, and return their results."""
     if not promises(component, "matrix_axes"):
         return {}
     mesh = mesh_of([(arguments.inputs, arguments.state) for _, arguments in calls.values()])

@@ -28,13 +28,13 @@ _MOST_IN_FORWARD_MODE = 10_000  # numbers to train, each of which costs a pass
 
 
 class Advice(NamedTuple):
-    """What a loss of `minimize` tells the solver, as its attribute `solver_advice`."""
+    """The bounds and units that `minimize` passes to a solver, as the loss's `solver_advice`."""
 
     bounds: Bounds
     units: Named
 
     def on_the_current_mesh(self) -> "Advice":
-        """An update makes Explicit axes Auto, and these arrays come from outside it."""
+        """A copy that can be used within an update, where Explicit mesh axes have become Auto."""
         mesh = jax.sharding.get_abstract_mesh()
 
         def moved(x: jax.Array) -> jax.Array:
@@ -62,13 +62,14 @@ class Objective:
 
     Attributes:
         loss: Takes parameters in the model's dtypes, and returns `(loss, aux)`.
-        residual_fn: Takes the same, if the loss is a sum of squares.
-        layout: That of the outermost optimizer.
+        residual_fn: Takes the same, and returns the residuals, if the loss is a sum of squares.
+        layout: The layout of the outermost optimizer.
         start: The parameters where the step began, in the model's dtypes.
-        scale: The factor on the loss before it is differentiated, if any.
-        terms: The residuals once more, if they are given point by point.
-        bind: Turns a function of the model and the loss's arguments into one like `loss`.
-        advice: What the context passes on to solvers.
+        scale: The factor by which the loss is multiplied before it is differentiated, if any.
+        terms: The same residuals, if the loss can give them point by point.
+        bind: Turns a function of the model and the loss's arguments into a function of parameters
+            in the model's dtypes.
+        advice: The bounds and units that the context passes on to solvers.
     """
 
     loss: Callable[[Named], tuple[Any, Any]]
@@ -134,7 +135,7 @@ class Objective:
         return list(map(in_working_precision, self.terms))
 
     def on_named(self, function: Callable[..., PyTree]) -> Callable[[Named], PyTree]:
-        """A function of the model and the loss's arguments, as one of the parameters."""
+        """Turn a function of the model and the loss's arguments into one of the parameters."""
         assert self.bind is not None
         bound = self.bind(function)
         return lambda params: bound(self._as_stored(params))
@@ -157,7 +158,7 @@ class Objective:
         return dataclasses.replace(self, loss=loss, residual_fn=residual_fn, terms=terms)
 
     def value_and_grad(self, params: Named) -> tuple[Scalar, Named]:
-        """The loss, with the gradient as rules take it: wide, conjugated and unscaled."""
+        """The loss, and its gradient as a rule takes it. See `weights.working_grads`."""
         (value, _), grads = self.raw_value_and_grad(self._as_stored(params))
         grads = working_grads(self.layout, grads, self.scale)
         return widened(value), {name: grads[name] for name in params}
@@ -211,7 +212,7 @@ class Objective:
 
 
 def precision_for(optimizer: Component) -> contextlib.AbstractContextManager:
-    """A search compares values of the loss, which rounded products would make too noisy."""
+    """Full-precision matrix products for a line search, which compares values of the loss."""
     return highest_precision() if having(optimizer, "searches") else contextlib.nullcontext()
 
 

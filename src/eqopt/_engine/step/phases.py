@@ -1,8 +1,8 @@
 """One update, from the raw gradient to the rounded weights.
 
-It has three phases: settle the gradient, apply it, and record the final weights. Each runs through
-the whole stack before the next. So a guard sees the final gradient, and an average the final
-weights, however they are nested.
+It has three phases: determine the gradient, apply it, and record the final weights. Each runs
+through the whole stack before the next. So `SkipNonFinite` sees the final gradient, and
+`AverageWeights` the final weights, however they are nested.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from .returns import checked_arrays, checked_state
 
 
 class StepOptions(NamedTuple):
-    """The facts about a step that are no arrays."""
+    """The static arguments of an update."""
 
     structure: Structure  # of the model
     is_scaled: bool  # the gradients carry the factor of `loss_factor`, if there is one
@@ -36,7 +36,7 @@ class StepOptions(NamedTuple):
 def run_phases(
     options: StepOptions, inputs: Inputs, carry: tuple[Named, AnyComponent]
 ) -> tuple[Named, AnyComponent]:
-    """The new `(params, optimizer)`. Parameters come and go in the model's dtypes."""
+    """Return the new `(params, optimizer)`, with the parameters in the model's dtypes."""
     stored, optimizer = carry
     setup, scale = setup_of(optimizer), loss_scale(optimizer)
     grads = weights.working_grads(setup.layout, inputs.grads, scale if options.is_scaled else None)
@@ -66,7 +66,7 @@ def run_phases(
 def run_transform(
     structure: Structure, transform: AnyComponent, raw_grads: Named, stored: Named | None
 ) -> tuple[Named, AnyComponent]:
-    """A transform by itself: its new gradients, in the dtypes of the old, and its new state."""
+    """Run a transform outside any optimizer, and return its new gradients and its new state."""
     setup, params = setup_of(transform), None
     grads = weights.working_grads(setup.layout, raw_grads)
     if stored is not None:
@@ -94,7 +94,7 @@ def loss_scale(outermost: Component) -> Scalar | None:
 def _determine_gradient(
     component: Component, grads: Named, params: Named, ctx: StepContext
 ) -> Named:
-    """The first phase, outermost first."""
+    """The first phase: run the `gradient` hooks, outermost first."""
     if overrides(component, "gradient"):
         setup = setup_of(component)
         ctx = ctx.for_hook(component, grads=setup.pick(grads), params=setup.pick(params))
@@ -110,7 +110,7 @@ def _determine_gradient(
 def _record(
     component: AnyComponent, params: Named, applied: Flag, ctx: StepContext
 ) -> AnyComponent:
-    """The third phase, innermost first."""
+    """The third phase: run the `record` hooks, innermost first."""
     component = map_children(component, lambda _, child: _record(child, params, applied, ctx))
     if not overrides(component, "record"):
         return component

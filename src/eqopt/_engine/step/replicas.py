@@ -12,6 +12,7 @@ from .objective import Objective
 
 
 def averaged(optimizer: Component, inputs: Inputs) -> Inputs:
+    """The gradient, loss and weight that `step` was given, averaged over the replicas."""
     axes = optimizer.replica_axes()
     if not axes:
         return inputs
@@ -27,12 +28,16 @@ def averaged(optimizer: Component, inputs: Inputs) -> Inputs:
 
 
 def with_mean_loss(optimizer: Component, objective: Objective) -> Objective:
+    """The objective whose loss is the mean over the replicas, as its gradient then is too."""
     axes = optimizer.replica_axes()
     if not axes:
         return objective
     varies = any(collectives.is_typed_as_varying(x, axes) for x in objective.start.values())
     if varies and having(optimizer, "hvp"):
-        raise TypeError(f"Curvature needs weights that are replicated over {axes}: use P().")
+        raise TypeError(
+            f"Hessian-vector products need weights that are replicated over {axes}. Give the model "
+            "the spec P() in shard_map's in_specs."
+        )
 
     def mean_loss(params: Named) -> tuple[Any, Any]:
         replicated = {name: collectives.replicated(x, axes) for name, x in params.items()}

@@ -1,4 +1,4 @@
-"""Check what a hook returns, and take from it only what it may change."""
+"""Check what a hook returns, and keep only the changes that it is allowed to make."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ..._protocol.nesting import children, map_children
 
 
 class StateChange(NamedTuple):
-    """A component, or a component's slots, before and after `ctx.run` or `ctx.map`."""
+    """A component, or its slots, before and after a call of `ctx.run` or `ctx.map`."""
 
     before: Any
     after: Any
@@ -45,7 +45,7 @@ def checked_apply(
 
 
 def checked_arrays(component: Component, hook: str, returned: object, like: Named) -> Named:
-    """The arrays that a hook returned, in the dtypes of those that it took."""
+    """The arrays that a hook returned, checked, and in the dtypes of those that it received."""
     method = _method(component, hook)
     if not isinstance(returned, dict):
         raise TypeError(f"{method} must return a dict of arrays, not a {type(returned).__name__}.")
@@ -62,7 +62,10 @@ def checked_arrays(component: Component, hook: str, returned: object, like: Name
 def checked_state(
     component: AnyComponent, hook: str, returned: Any, state_changes: Iterable[StateChange] = ()
 ) -> AnyComponent:
-    """`component` with the state of the copy that a hook returned, but its own schedules."""
+    """`component` with the state of the copy that a hook returned.
+
+    The hyperparameters of that copy are ignored, because its schedules have been evaluated.
+    """
     method = _method(component, hook)
     if type(returned) is not type(component):
         raise TypeError(f"{method} must return its own optimizer, not a {type(returned).__name__}.")
@@ -109,7 +112,7 @@ def _is_alike(old: Array, new: Any) -> bool:
 
 
 def _can_hold(expected: Array, found: Any) -> bool:
-    """A number may change its width, but a fraction must not be cut to a count."""
+    """Whether a cast is harmless. It may change a float's width, but not make it an integer."""
     if dtype_of(found) == expected.dtype or type(found) is int:
         return True
     return _kind(expected.dtype) == _kind(dtype_of(found))

@@ -25,7 +25,7 @@ _SMALLEST_TABLE = 4096  # entries. Below this, finding the rows costs more than 
 
 
 def tables_to_update_by_row(optimizer: Component, params: Named) -> list[str]:
-    """The parameters that this optimizer could update row by row."""
+    """The parameters that could get a sparse update, if the loss only looks up their rows."""
     setup = setup_of(optimizer)
     if not _declares(optimizer) or setup.placement is not None:
         return []
@@ -80,7 +80,7 @@ def on_rows(update: Update, rows: Mapping[str, Rows]) -> Update:
     indices = {name: rows[name].indices for name in rows}
 
     def gather(name: str, table: Array) -> Array:
-        # A place that stands for no row gets a copy of the last one, which is dropped afterwards.
+        # An index that is only padding gets a copy of the last row, which `scatter` drops.
         return table.at[indices[name]].get(mode="clip", indices_are_sorted=True)
 
     def scatter(name: str, new: Array, table: Array) -> Array:
@@ -99,8 +99,8 @@ def on_rows(update: Update, rows: Mapping[str, Rows]) -> Update:
             return with_setup(_map_tables(scatter, rows, component, originals[prefix]), rows={})
 
         grads = inputs.grads | {name: rows[name].values for name in rows}
-        few = _map_named(gather, rows, params), map_components(optimizer, gathered)
-        new, optimizer = update(inputs._replace(grads=grads), few)
+        small = _map_named(gather, rows, params), map_components(optimizer, gathered)
+        new, optimizer = update(inputs._replace(grads=grads), small)
         return _map_named(scatter, rows, new, params), map_components(optimizer, scattered)
 
     return update_rows

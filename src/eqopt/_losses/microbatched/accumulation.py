@@ -1,4 +1,4 @@
-"""Run the micro-batches in a loop, and gather the gradient in that same loop.
+"""Run the micro-batches in a loop, and accumulate the gradient in that same loop.
 
 Reverse mode through a plain `scan` would store the activations of every micro-batch. So the
 derivative is defined as the inner product of the tangents with a gradient that the loop has summed.
@@ -28,8 +28,8 @@ class _Microbatch(NamedTuple):
     """One micro-batch, or a run of them along a first axis."""
 
     arrays: list[Array]
-    share: Float[Array, "*count"]  # of the whole loss
-    has_weight: Bool[Array, "*count"] | None  # whether that is not 0, if it can be
+    share: Float[Array, "*count"]  # its fraction of the whole loss
+    has_weight: Bool[Array, "*count"] | None  # whether `share` is not 0, if `weight` is given
 
 
 class _Shared(NamedTuple):
@@ -40,13 +40,15 @@ class _Shared(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """All that the loss depends on. It also holds gradients, and flags for its arrays."""
+    """All that the loss depends on. The same structure also holds its gradients, and masks."""
 
     shared: _Shared
     runs: list[_Microbatch]
 
 
 class _Extras(NamedTuple):
+    """The results besides the value of the loss."""
+
     aux: list[list[Array]]  # for each run, the arrays of its micro-batches, stacked
     states: list
 
@@ -65,6 +67,7 @@ class _Carry(NamedTuple):
 def accumulate(
     traces: list[Trace], runs: list[Run], shares: list[Array], is_weighted: bool
 ) -> Outputs:
+    """The weighted mean of the loss over all micro-batches, with their `aux` and last states."""
     # An array that both traces use is passed once, so that its gradient has one sum.
     constants = {id(x): x for trace in traces for x in trace.shared}
     position = {key: i for i, key in enumerate(constants)}
@@ -115,7 +118,7 @@ def _differentiate(jaxprs: list[LossJaxpr], primals: tuple, tangents: tuple) -> 
 def _jvp_of_loop(
     jaxprs: list[LossJaxpr], inputs: _Inputs, varies: _Inputs, tangent: _Inputs
 ) -> tuple[Outputs, Outputs]:
-    """The derivative as JAX takes it. In reverse mode, each micro-batch runs forward again."""
+    """JAX's own derivative of the loop. In reverse mode, each micro-batch runs forward again."""
 
     def loop(wide: _Inputs) -> Outputs:
         return _loop(jaxprs, eqx.combine(wide, inputs), _nothing_of(inputs), like=inputs)[0]
@@ -195,7 +198,7 @@ def _share_of_loss(
 
 
 def _can_accumulate(jaxprs: list[LossJaxpr], variables: _Inputs) -> bool:
-    """Whether the gradient can be taken before the cotangent of the loss is known."""
+    """Whether the loop can sum the gradient, before the cotangent of the loss is known."""
     arrays = jax.tree.leaves(variables)
     # In float16 it could underflow, unless the loss scale comes first.
     if any(x.dtype == jnp.float16 for x in arrays) or any(x.uses_float16() for x in jaxprs):

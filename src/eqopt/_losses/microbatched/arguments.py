@@ -31,11 +31,11 @@ def is_state(x: object) -> bool:
 
 
 class Arguments:
-    """The arguments of one call, after the model, sorted by what a micro-batch gets of each.
+    """The loss's arguments after the model, sorted into batched arrays, keys, states and the rest.
 
     Attributes:
         length: The number of examples.
-        states: Each `eqx.nn.State` among them.
+        states: Each `eqx.nn.State` among the arguments.
     """
 
     def __init__(self, loss_fn: Callable[..., Any], args: tuple, kwargs: dict, in_axes: PyTree):

@@ -1,4 +1,4 @@
-"""The public function."""
+"""The public function `microbatched`."""
 
 import functools
 import numbers
@@ -41,6 +41,7 @@ def microbatched(
             for one that all micro-batches share. A single integer applies to keyword arguments too;
             otherwise their axis is 0. Scalars, values that are not arrays and an `eqx.nn.State`
             are always shared. A shared random key is split, so that each micro-batch has its own.
+            The state of Flax NNX, such as an `nnx.Rngs`, advances with each micro-batch.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. In `aux`, arrays with a row for each
             example are concatenated, and scalars are averaged like the loss. An `eqx.nn.State` is
             passed on to the next micro-batch, and the last one is returned.
@@ -93,7 +94,7 @@ def microbatched(
 def _shares(
     arguments: Arguments, runs: list[Run], weight: Callable[..., ArrayLike] | None
 ) -> list[Float[Array, " count"]]:
-    """What fraction of the whole each micro-batch of each run counts for."""
+    """The weight of each micro-batch of each run, as a fraction of the total."""
     if weight is None:
         return [jnp.full(run.count, run.size / arguments.length, float) for run in runs]
 

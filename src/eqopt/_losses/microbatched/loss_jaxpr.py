@@ -12,7 +12,7 @@ _LOCAL = {"pvary", "axis_index"}  # these name an axis, but move no data along i
 
 
 class LossJaxpr(NamedTuple):
-    """A trace without its arrays."""
+    """The static part of a `Trace`."""
 
     jaxpr: Jaxpr
     constants: list[int]  # their positions among those of all jaxprs
@@ -27,7 +27,7 @@ class LossJaxpr(NamedTuple):
         return any(map(_is_collective, equations_within(self.jaxpr)))
 
     def silenced(self) -> Self:
-        """Without `jax.debug`'s callbacks, which would keep a pass alive that nothing needs."""
+        """A copy without `jax.debug`'s callbacks, which keep XLA from removing unused work."""
         callbacks = filter(_is_debugging, equations_within(self.jaxpr))
         effects = {effect for equation in callbacks for effect in equation.effects}
         return self._replace(jaxpr=_silenced(self.jaxpr, effects)) if effects else self

@@ -8,9 +8,10 @@ from ..._math.jaxprs import equations_within
 
 
 def check_noise(microbatch: Jaxpr, whole_batch: Callable[[], Jaxpr]) -> None:
-    """Noise from a key that no argument supplies is fine only if it is the same for all examples.
+    """Raise a `TypeError` if the loss draws noise for each example from a key that it closes over.
 
-    Both jaxprs take the batch, its keys and its states as their inputs.
+    Such noise shows by having another shape for the whole batch. Both jaxprs take the batch, its
+    keys and its states as their inputs.
     """
     shapes = _shapes_of_fixed_noise(microbatch)
     if shapes and shapes != _shapes_of_fixed_noise(whole_batch()):

@@ -17,11 +17,11 @@ from .tracing import Trace
 def joined_aux(
     traces: list[Trace], shares: list[Array], outputs: Outputs, whole: Callable[[], Any]
 ) -> PyTree:
-    """`whole` gives the outline of the loss and `aux` of the whole batch."""
+    """The `aux` of the whole batch. `whole()` gives the shapes of the loss and of that `aux`."""
     layout, jaxpr = traces[0].aux, traces[0].jaxpr
     leaves, shapes = list(layout.leaves), [x.shape for x in traces[0].outline.aux]
-    # Only another size of batch can tell a row for each example from any other axis, or the
-    # length of the batch from any other number.
+    # To see which axes and Python numbers depend on the size of the batch, trace the loss on the
+    # whole batch too.
     if any(shapes) or any(isinstance(x, numbers.Number) for x in leaves):
         _, aux = whole()
         leaves = layout.structure.flatten_up_to(aux)

@@ -23,7 +23,7 @@ from .arguments import Arguments, Run, is_state
 
 
 class LossOutputs(NamedTuple):
-    """The outputs of a trace."""
+    """What the jaxpr of a loss returns for one micro-batch."""
 
     loss: Scalar
     aux: list[Array]  # its arrays, except those within a state
@@ -34,8 +34,8 @@ class Aux(NamedTuple):
     """How to rebuild `aux`, in which a state counts as one leaf.
 
     Attributes:
-        structure: That of `aux`.
-        leaves: Those that are neither arrays nor states, with `None` in place of the others.
+        structure: The tree structure of `aux`.
+        leaves: The leaves that are neither arrays nor states, with `None` in place of the others.
         arrays: The position and the name of each array.
         states: For the position of each state, which of the arguments' states it replaces.
     """
@@ -51,11 +51,11 @@ class Trace(NamedTuple):
 
     Attributes:
         jaxpr: Takes the arrays of a micro-batch and those of the states.
-        shared: Its constants.
-        states: The states for the first micro-batch.
-        outline: The shapes and dtypes of its outputs.
+        shared: The jaxpr's constants.
+        states: The states for the first micro-batch: each `eqx.nn.State`, then Flax's variables.
+        outline: The shapes and dtypes of the outputs.
         aux: How to rebuild `aux`.
-        updated: Which of the model's variables the loss updates. They follow the other states.
+        updated: The numbers of the Flax variables that the loss updates.
     """
 
     jaxpr: Jaxpr

@@ -1,9 +1,10 @@
-"""Hold an array in one byte per element.
+"""Store an array in one byte per entry.
 
-An entry is first rounded to bfloat16, whose bits, read as an integer, are nearly the
-logarithm of its size: its *height*. Each block keeps its greatest and least heights,
-zeros aside, and spreads its levels between them, most densely at both ends. So every
-entry keeps relative precision, even beside one that is far larger or far smaller.
+An entry is first rounded to bfloat16. Read as an integer, the bits of its absolute value are nearly
+a logarithm, which this file calls its *height*. Each block of about 128 entries stores the greatest
+and least heights of its nonzero entries. The *levels* that a byte can name lie between those two,
+most densely at both ends. So every entry keeps its relative precision, even beside one that is far
+larger or far smaller.
 """
 
 import math
@@ -26,11 +27,14 @@ _LEAST_NORMAL, _INFINITE = 0x0080, 0x7F80  # as heights
 
 
 class Int8(Codec):
-    """A code is 0 for a zero, or else a level from 1.
+    """An array in int8.
 
-    In a block with negative entries it has the entry's sign. In any other it is less 128,
-    which leaves twice the levels. The bits of a scale are: whether its block is signed,
-    15 of the greatest height, and 16 of the least.
+    Attributes:
+        codes: The level of each entry, from 1, or 0 for a zero. In a block with negative entries,
+            the code has the entry's sign. In any other block, 128 is subtracted from the level,
+            which leaves room for twice as many levels.
+        scales: 32 bits for each block, stored as a float. The first bit says whether the block has
+            negative entries. The next 15 are its greatest height, and the last 16 its least.
     """
 
     codes: Integer[Array, "*shape"]
@@ -107,7 +111,11 @@ def _dequantized(held: Int8) -> Float[Array, "*shape"]:
 
 
 def _block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Blocks per axis. Each is a run of memory, and they tile the array, to shard like it."""
+    """The number of blocks along each axis.
+
+    Each block is contiguous in memory. The blocks tile the array, so that their scales can be
+    sharded like it.
+    """
     counts, size = [], 1
     for length in reversed(shape):
         wanted = 1 if size >= _NARROWEST else math.ceil(_BLOCK_SIZE / size)
@@ -146,7 +154,10 @@ class _Grid(eqx.Module):
 
 
 def _height(x: Array, chance: Array) -> Int32[Array, "..."]:
-    """0 for what is too small for bfloat16. A NaN counts as infinite, and nothing else does."""
+    """The height of each entry, rounded up or down by `chance`, which is between 0 and 1.
+
+    It is 0 for an entry that is too small for bfloat16, and that of infinity for an inf or a NaN.
+    """
     bits = lax.bitcast_convert_type(jnp.abs(x).astype(jnp.float32), jnp.int32)
     height = jnp.minimum((bits + (chance * 65536).astype(jnp.int32)) >> 16, _INFINITE - 1)
     return jnp.where(jnp.isfinite(x), jnp.where(bits >> 16 < _LEAST_NORMAL, 0, height), _INFINITE)
