@@ -201,3 +201,8 @@ def test_mismatches_raise_with_assertions_and_jaxtyping_off():
 def test_bad_arguments(call, words):
     with pytest.raises(TypeError, match=words):
         call(eqopt.SGD(0.1), jnp.ones(3))
+
+
+def test_example_arguments_must_come_in_a_tuple():
+    with pytest.raises(TypeError, match=r"args=\(batch,\)"):
+        eqopt.SGD(0.1).init(jnp.ones(2), args=jnp.ones((1, 2)))

@@ -204,3 +204,19 @@ def test_a_step_makes_no_temporary_of_the_tables_size(optimized):
     opt = eqx.filter_eval_shape(eqopt.SkipNonFinite(LazyAdam(0.1)).init, model)
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(model, opt, np.arange(100)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**6
+
+
+def test_another_group_that_evaluates_the_loss_sees_the_whole_table():
+    class Probe(eqopt.AbstractTreeRule):
+        needs = ("hvp",)
+
+        def apply(self, grads, params, ctx):
+            return ctx.hvp({"head": jnp.ones(WIDTH)}), self
+
+    def loss(params):
+        return jnp.sum((params["table"][np.array([500, 3])] @ params["head"]) ** 2) / 2
+
+    opt = eqopt.Groups(table=("table", SGD(0.1)), rest=Probe()).init(PARAMS)
+    params, _, _ = jax.jit(lambda params, opt: opt.descend(loss, params))(PARAMS, opt)
+    rows = PARAMS["table"][[500, 3]]
+    assert_close(params["head"], rows.T @ rows @ np.ones(WIDTH, np.float32), 1e-5)

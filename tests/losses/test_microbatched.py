@@ -482,11 +482,20 @@ def test_a_list_of_targets_is_cut_and_a_column_of_names_is_left_alone():
     assert_close(found, 2 * mean_error(W, X, Y), 1e-5)
 
 
-def test_a_closed_over_key_may_not_give_each_micro_batch_the_same_noise():
+def in_a_loop(loss):
+    return lambda w, x: jax.lax.fori_loop(0, 2, lambda _, total: total + loss(w, x), 0.0)
+
+
+def in_a_branch(loss):
+    return lambda w, x: jax.lax.cond(jnp.any(x != 0), loss, lambda w, x: 0.0, w, x)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, in_a_loop, in_a_branch])
+def test_a_closed_over_key_may_not_give_each_micro_batch_the_same_noise(wrap):
     key = jax.random.key(0)
 
     def noisy(shape_of):
-        return jax.jit(lambda w, x: jnp.mean(x * jax.random.normal(key, shape_of(x))))
+        return wrap(lambda w, x: jnp.mean(x * jax.random.normal(key, shape_of(x))))
 
     with pytest.raises(TypeError, match="closes over"):
         microbatched(noisy(jnp.shape), 4)(W, X)

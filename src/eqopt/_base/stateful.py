@@ -15,7 +15,7 @@ from .._engine.init.carry import Carry
 from .._engine.init.initialise import InitOptions, initialised
 from .._engine.inspect.metrics import metrics_of
 from .._engine.inspect.replace import replaced
-from .._math import Tree
+from .._math import Tree, show
 from .._math.types import checked
 from .._model.axes import Role
 from .._model.selectors import Selector
@@ -79,6 +79,8 @@ class AbstractStateful(Component):
             ValueError: A selector picks nothing, or `carry` would lose state.
             TypeError: The optimizer cannot handle one of the parameters.
         """
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple, as in args=(batch,), not {show(args)}.")
         declared = Declarations(trainable, frozen, axes, roles, trace)
         options = InitOptions(declared, storage, carry, master, tuple(args))
         return initialised(self, params, options)

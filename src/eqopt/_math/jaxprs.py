@@ -25,16 +25,23 @@ def equations_within(
 
     `inner` gives those parameters of an equation whose jaxprs are to be visited.
     """
-    pending: list[object] = [jaxpr]
+    pending = [jaxpr]
     seen: set[int] = set()
     while pending:
         found = pending.pop()
-        if isinstance(found, Jaxpr):
-            if id(found) not in seen:
-                seen.add(id(found))
-                yield from found.eqns
-                pending += [x for equation in found.eqns for x in inner(equation)]
-        elif isinstance(found, ClosedJaxpr):
-            pending.append(found.jaxpr)
-        elif isinstance(found, tuple):
-            pending += found
+        if id(found) not in seen:
+            seen.add(id(found))
+            for equation in found.eqns:
+                yield equation
+                pending += jaxprs_in(inner(equation))
+
+
+def jaxprs_in(parameters: Iterable[object]) -> Iterator[Jaxpr]:
+    """The jaxprs among the parameters of an equation, such as a loop's body or the branches."""
+    for parameter in parameters:
+        if isinstance(parameter, Jaxpr):
+            yield parameter
+        elif isinstance(parameter, ClosedJaxpr):
+            yield parameter.jaxpr
+        elif isinstance(parameter, tuple):
+            yield from jaxprs_in(parameter)

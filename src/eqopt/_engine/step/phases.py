@@ -46,7 +46,9 @@ def run_phases(
 
     objective = options.objective
     if objective is not None:
-        objective = dataclasses.replace(objective, start=stored, scale=scale)
+        # In a sparse update, `stored` has only some rows of a table. The loss needs all of them.
+        whole_tables = {name: objective.start[name] for name in setup.rows}
+        objective = dataclasses.replace(objective, start=stored | whole_tables, scale=scale)
     ctx = StepContext(
         optimizer,
         optimizer.count,

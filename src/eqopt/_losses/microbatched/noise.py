@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, Var
 
-from ..._math.jaxprs import equations_within
+from ..._math.jaxprs import jaxprs_in
+
+_DRAWS = {"random_bits", "random_split"}
 
 
 def check_noise(microbatch: Jaxpr, whole_batch: Callable[[], Jaxpr]) -> None:
@@ -28,18 +30,12 @@ def _shapes_of_fixed_noise(jaxpr: Jaxpr, varying: set[Var] | None = None) -> lis
     shapes = []
     for equation in jaxpr.eqns:
         flags = [isinstance(atom, Var) and atom in varying for atom in equation.invars]
-        if equation.primitive.name == "jit":
-            inner = equation.params["jaxpr"].jaxpr
-            inputs = {var for var, varies in zip(inner.invars, flags, strict=True) if varies}
-            shapes += _shapes_of_fixed_noise(inner, inputs)
-        elif not any(flags):
-            shapes += _shapes_of_draws(jaxpr, equation)
+        if equation.primitive.name in _DRAWS and not any(flags):
+            shapes.append(getattr(equation.outvars[0].aval, "shape", ()))
+        for inner in jaxprs_in(equation.params.values()):
+            # The body of a jit, checkpoint, loop or branch takes the equation's last inputs.
+            pairs = zip(reversed(inner.invars), reversed(flags), strict=False)
+            shapes += _shapes_of_fixed_noise(inner, {var for var, varies in pairs if varies})
         if any(flags):
             varying.update(equation.outvars)
     return shapes
-
-
-def _shapes_of_draws(jaxpr: Jaxpr, equation: JaxprEqn) -> list[tuple[int, ...]]:
-    within = equations_within(jaxpr.replace(eqns=[equation]))
-    draws = (x for x in within if x.primitive.name in ("random_bits", "random_split"))
-    return [getattr(draw.outvars[0].aval, "shape", ()) for draw in draws]
