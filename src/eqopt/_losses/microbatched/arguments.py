@@ -39,7 +39,7 @@ class Arguments:
     """
 
     def __init__(self, loss_fn: Callable[..., Any], args: tuple, kwargs: dict, in_axes: PyTree):
-        found, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_whole)
+        found, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_one_leaf)
         self._leaves = [leaf for _, leaf in found]
         # These three are by position among the leaves.
         self._batch_axes: dict[int, int] = {}
@@ -101,7 +101,8 @@ class Arguments:
         return function(*args, **kwargs)
 
 
-def _is_whole(x: object) -> bool:
+def _is_one_leaf(x: object) -> bool:
+    """Whether a node is treated as a whole, although JAX would flatten it further."""
     return is_state(x) or is_state_variable(x) or is_list_of_numbers(x)
 
 
@@ -138,7 +139,7 @@ def _axis_of_each_leaf(
     axes = []
 
     def spread(axis: Any, subtree: PyTree) -> None:
-        axes.extend([axis] * len(jax.tree.leaves(subtree, is_leaf=_is_whole)))
+        axes.extend([axis] * len(jax.tree.leaves(subtree, is_leaf=_is_one_leaf)))
 
     try:
         jax.tree.map(spread, (of_args, of_kwargs), (args, kwargs), is_leaf=lambda x: x is None)
