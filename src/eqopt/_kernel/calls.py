@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,25 +20,27 @@ from .library import Kernel
 from .loops import Loop, Stream, batches
 
 _MOST_JOBS = 64  # XLA's compile time grows with the square of a call's operands
+_SCALARS, _CONSTANTS = 0, 1  # the positions of the two arguments that every call starts with
 
 
-class Schedule:
+class CallPlan:
     """How to run a closed jaxpr whose outputs are the new values of its last inputs."""
 
     def __init__(self, closed: Any):
         graph = self._graph = Graph(closed)
-        heirs = dict(zip(reversed(graph.outputs), reversed(graph.inputs), strict=False))
-        self._bodies: dict[Step, Schedule] = {}
+        # For each output, the input whose memory it should take.
+        replaces = dict(zip(reversed(graph.outputs), reversed(graph.inputs), strict=False))
+        self._bodies: dict[Step, CallPlan] = {}  # of the loops in which the kernel has work
         for step in reversed(graph.steps):
             if step.name == "while" and _has_one_condition(step):
                 pairs = zip(reversed(step.inputs), reversed(step.outputs), strict=False)
-                heirs |= {start: heirs[end] for start, end in pairs if end in heirs}
-                if body := Schedule(step.equation.params["body_jaxpr"]):
+                replaces |= {start: replaces[end] for start, end in pairs if end in replaces}
+                if body := CallPlan(step.equation.params["body_jaxpr"]):
                     self._bodies[step] = body
 
-        self._makers: dict[Node, _Batch] = {}
+        self._makers: dict[Node, _Batch] = {}  # for each array that the kernel computes
         earlier: list[Node] = []
-        for loops in batches(graph, heirs):
+        for loops in batches(graph, replaces):
             batch = _Batch(loops, earlier[-1:])
             self._makers |= dict.fromkeys(batch.outputs, batch)
             earlier += batch.gradients
@@ -46,7 +49,7 @@ class Schedule:
         return bool(self._makers or self._bodies)
 
     def fused_outputs(self) -> list[bool]:
-        """For each output, whether the kernel has a part in it."""
+        """For each output, whether the kernel helps to compute it."""
         fused = set(self._makers)
         for step in self._graph.steps:
             if step in self._bodies:
@@ -57,14 +60,20 @@ class Schedule:
         return [x in fused for x in self._graph.outputs]
 
     def run(self, kernel: Kernel, arguments: Sequence[Any], kept: Collection[int] = ()) -> list:
-        """`kept` are the positions of the arguments that the caller does not give up."""
+        """The outputs. `kept` has the positions of the arguments that are not donated."""
         graph = self._graph
         values = dict(zip(graph.inputs, arguments, strict=True))
-        untouchable = {graph.inputs[i] for i in kept}
-        lanes = functools.cache(lambda nodes: jnp.stack([_as_lane(values[x], x) for x in nodes]))
+        kept_nodes = {graph.inputs[i] for i in kept}
+
+        @functools.cache
+        def packed(scalars: tuple[Node, ...]) -> Array:
+            return jnp.stack([_as_lane(values[x], x) for x in scalars])
+
+        # Work back from the outputs, so that nothing is computed that the kernel has taken over.
         pending = graph.outputs[::-1]
         while pending:
-            maker = self._makers.get(node := pending[-1], node.step)
+            node = pending[-1]
+            maker = self._makers.get(node, node.step)
             if node in values:
                 pending.pop()
             elif maker is None:
@@ -72,7 +81,7 @@ class Schedule:
             elif missing := [x for x in reversed(maker.inputs) if x not in values]:
                 pending += missing
             elif isinstance(maker, _Batch):
-                values |= maker.run(kernel, values, lanes, untouchable)
+                values |= maker.run(kernel, values, packed, kept_nodes)
             else:
                 results = self._by_xla(kernel, maker, [values[x] for x in maker.inputs])
                 values |= zip(maker.outputs, results, strict=True)
@@ -81,85 +90,129 @@ class Schedule:
     def _by_xla(self, kernel: Kernel, step: Step, inputs: list) -> Sequence[Any]:
         primitive, params = step.equation.primitive, step.equation.params
         if body := self._bodies.get(step):
-            test, first = params["cond_jaxpr"], params["cond_nconsts"]
-            second = first + params["body_nconsts"]
+            test, test_end = params["cond_jaxpr"], params["cond_nconsts"]
+            body_end = test_end + params["body_nconsts"]
+            test_constants, body_constants = inputs[:test_end], inputs[test_end:body_end]
             return lax.while_loop(
-                lambda carry: eval_jaxpr(test.jaxpr, test.consts, *inputs[:first], *carry)[0],
-                lambda carry: body.run(kernel, inputs[first:second] + carry),
-                inputs[second:],
+                lambda carry: eval_jaxpr(test.jaxpr, test.consts, *test_constants, *carry)[0],
+                lambda carry: body.run(kernel, body_constants + carry),
+                inputs[body_end:],
             )
         with step.equation.ctx.manager:
             results = primitive.bind(*inputs, **primitive.get_bind_params(params))
         return results if primitive.multiple_results else [results]
 
 
+class _Job(NamedTuple):
+    """One row of a loop."""
+
+    loop: Loop
+    row: int
+
+
 class _Batch:
-    """Loops of one program. Each row of each is a job, and a call takes many jobs."""
+    """Loops that share one program. A call of the kernel takes many of their jobs."""
 
     def __init__(self, loops: list[Loop], earlier: list[Node]):
+        """`earlier` holds a gradient of the batch before, which this batch waits for."""
         self._loops, self._earlier = loops, earlier
         reads = collections.Counter(x for loop in loops for s in loop.reads for x in s.buffers)
         pairs = (pair for loop in loops for pair in loop.overwrites.items())
         self._overwrites = {new: old for new, old in pairs if reads[old] == 1}
         self.outputs = [x for loop in loops for s in loop.writes for x in s.buffers]
-        self.inputs = [*reads, *earlier, *{x: 0 for loop in loops for x in _scalars(loop)}]
+        self.inputs = [*reads, *earlier, *_scalars(loops)]
         overwritten = set(self._overwrites.values())
         self.gradients = [x for x in reads if x.step is None and x not in overwritten]
 
-    def run(self, kernel: Kernel, values: dict, lanes: Any, kept: set[Node]) -> dict[Node, Array]:
+    def run(
+        self, kernel: Kernel, values: dict, packed: Callable[[tuple], Array], kept: set[Node]
+    ) -> dict[Node, Array]:
         # Overwriting what the caller keeps would make XLA copy it first.
         targets = {new: old for new, old in self._overwrites.items() if old not in kept}
-        jobs = [(loop, row) for loop in self._loops for row in range(loop.rows)]
+        jobs = [_Job(loop, row) for loop in self._loops for row in range(loop.rows)]
         made: dict[Node, Array] = {}
-        count = -(-len(jobs) // _MOST_JOBS)
+        count = math.ceil(len(jobs) / _MOST_JOBS)
         for i in range(count):
             own = jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count]
-            # A later call takes up a pack where the one before left it.
+            # The rows of one packed buffer may span calls. Each continues from the one before.
             begun = {targets.get(new, new): x for new, x in made.items()}
-            made |= self._call(kernel, own, collections.ChainMap(begun, values), lanes, targets)
+            current = collections.ChainMap(begun, values)
+            made |= _Call(own).run(kernel, current, packed, targets, self._earlier)
         return made
 
-    def _call(self, kernel: Kernel, jobs: list, values: Any, lanes: Any, targets: dict) -> dict:
-        program = self._loops[0].program
-        scalars = {x: 0 for loop, _ in jobs for x in _scalars(loop)}
-        scalars = {x: i for i, x in enumerate(scalars)}
-        # The first two arguments hold the scalars and the constants.
-        arguments: dict[Any, int] = {"scalars": 0, "constants": 1}
-        results: dict[Node, int] = {}
 
-        def places(stream: Stream, side: dict, loop: Loop, row: int) -> list[int]:
-            buffers = stream.buffers[row : row + 1] if stream.has_rows else stream.buffers
-            offset = 0 if stream.has_rows else row * loop.size
-            found = [n for x in buffers for n in (side.setdefault(x, len(side)), offset)]
-            is_salted = side is results and stream.via and stream.block
-            return found + ([0, scalars[stream.via.inputs[1]]] if is_salted else [])  # pyright: ignore
+class _Call:
+    """One call of the kernel, with the table of numbers that describes it to kernel.cc."""
 
-        table = []
-        for loop, row in jobs:
-            table += loop.size, loop.block
-            table += (n for x in loop.reads for n in places(x, arguments, loop, row))
-            table += (n for x in loop.writes for n in places(x, results, loop, row))
-            table += (n for x in loop.scalars for n in (0, scalars[x]))
-            table += (n for i in range(len(program.constants)) for n in (1, i))
-        aliases = {
-            arguments.setdefault(old, len(arguments)): i
-            for new, i in results.items()
-            if (old := targets.get(new, new)) in values
-        }
-        # Waiting for the gradient of the layer before, the call follows the last use of its
-        # weights in the backward pass. Otherwise XLA would copy them.
-        for x in self._earlier:
+    def __init__(self, jobs: list[_Job]):
+        self._program = jobs[0].loop.program
+        # The position of each scalar in the first argument, of each argument, and of each result.
+        self._scalars = {x: i for i, x in enumerate(_scalars([job.loop for job in jobs]))}
+        self._arguments: dict[Any, int] = {"scalars": _SCALARS, "constants": _CONSTANTS}
+        self._results: dict[Node, int] = {}
+        self._jobs_table = [number for job in jobs for number in self._described(job)]
+
+    def run(
+        self,
+        kernel: Kernel,
+        values: Mapping[Node, Any],
+        packed: Callable[[tuple], Array],
+        targets: dict[Node, Node],
+        earlier: list[Node],
+    ) -> dict[Node, Array]:
+        """The results. Each overwrites the buffer that `targets` gives for it, if there is one."""
+        arguments, aliases = self._arguments, {}
+        for new, position in self._results.items():
+            old = targets.get(new, new)
+            if old in values:
+                aliases[arguments.setdefault(old, len(arguments))] = position
+        # By waiting for the gradient of the layer before, the call comes after the last use of its
+        # weights in the backward pass. Otherwise XLA would copy those weights.
+        for x in earlier:
             arguments.setdefault(x, len(arguments))
 
-        code = (n for name, *slots in program.code for n in (kernel.opcodes[name], *slots))
-        flags = (i in aliases for i in range(len(arguments)))
-        table = [len(program.kinds), program.slots, *program.kinds, *code, *flags, *table]
+        program = self._program
+        table = [len(program.kinds), program.slots, *program.kinds]
+        for name, *slots in program.code:
+            table += [kernel.opcodes[name], *slots]
+        table += [position in aliases for position in range(len(arguments))]
+        table += self._jobs_table
+
         constants = np.frombuffer(b"".join(program.constants) or bytes(4), np.int32)
-        operands = [lanes(tuple(scalars)) if scalars else constants, constants]
-        operands += [values[x] for x in list(arguments)[2:]]
-        types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in results]
+        scalars = packed(tuple(self._scalars)) if self._scalars else constants  # any placeholder
+        operands = [scalars, constants, *(values[x] for x in list(arguments)[2:])]
+        types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self._results]
         call = jax.ffi.ffi_call(kernel.target, types, input_output_aliases=aliases)
-        return dict(zip(results, call(*operands, table=np.array(table, np.int64)), strict=True))
+        results = call(*operands, table=np.array(table, np.int64))
+        return dict(zip(self._results, results, strict=True))
+
+    def _described(self, job: _Job) -> list[int]:
+        """A job's size and block size, and then a position and an offset for each of its slots."""
+        loop = job.loop
+        numbers = [loop.size, loop.block]
+        for stream in loop.reads:
+            numbers += _places(stream, job, self._arguments)
+        for stream in loop.writes:
+            numbers += _places(stream, job, self._results)
+            if stream.via and stream.block:  # compressing takes a seed for its rounding
+                numbers += [_SCALARS, self._scalars[stream.via.inputs[1]]]
+        for x in loop.scalars:
+            numbers += [_SCALARS, self._scalars[x]]
+        for offset in range(len(self._program.constants)):
+            numbers += [_CONSTANTS, offset]
+        return numbers
+
+
+def _places(stream: Stream, job: _Job, positions: dict[Any, int]) -> list[int]:
+    """The position and the offset of each buffer of a stream. New buffers join `positions`."""
+    if stream.has_rows:
+        buffers, offset = stream.buffers[job.row : job.row + 1], 0
+    else:
+        buffers, offset = stream.buffers, job.row * job.loop.size
+    numbers = []
+    for buffer in buffers:
+        numbers += [positions.setdefault(buffer, len(positions)), offset]
+    return numbers
 
 
 def _has_one_condition(loop: Step) -> bool:
@@ -167,12 +220,17 @@ def _has_one_condition(loop: Step) -> bool:
     return loop.equation.params["cond_jaxpr"].out_avals[0].shape == ()
 
 
-def _scalars(loop: Loop) -> list[Node]:
-    return loop.scalars + [x.via.inputs[1] for x in loop.writes if x.via and x.block]
+def _scalars(loops: list[Loop]) -> list[Node]:
+    """The distinct scalars that these loops take, with the seeds for compressing their results."""
+    found = []
+    for loop in loops:
+        found += loop.scalars
+        found += [x.via.inputs[1] for x in loop.writes if x.via and x.block]
+    return list(dict.fromkeys(found))
 
 
 def _as_lane(x: Any, node: Node) -> Array:
-    """A scalar as the kernel holds it: in the upper of 32 bits, or in all of them for true."""
+    """A scalar as the kernel holds it: in the upper bits of an int32. True has all bits set."""
     x = jnp.asarray(x, node.aval.dtype).reshape(())
     if x.dtype == bool:
         return -x.astype(np.int32)

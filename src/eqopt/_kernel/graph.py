@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
@@ -29,7 +29,7 @@ class Node:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Step:
-    """One use of an equation. If it has no expression, it is XLA's to run."""
+    """One use of an equation. If it has no expression, the kernel cannot run it, so XLA does."""
 
     number: int
     equation: JaxprEqn
@@ -37,6 +37,16 @@ class Step:
     expression: Expression | None
     inputs: tuple[Node, ...]
     outputs: Sequence[Node] = ()
+
+
+class _Facts(NamedTuple):
+    """What holds for every use of an equation."""
+
+    name: str
+    expression: Expression | None
+    body: Any  # the closed jaxpr to inline in its place, or None
+    scalar_outputs: list[bool]
+    can_fuse: bool
 
 
 class Graph:
@@ -47,12 +57,15 @@ class Graph:
 
     def __init__(self, closed: Any):
         self.steps: list[Step] = []
-        self._facts: dict[int, tuple] = {}  # by equation
-        self._shared: dict[Any, Any] = {}  # constants, and what every parameter computes alike
+        self._facts: dict[int, _Facts] = {}  # by the equation's id
+        self._shared: dict[
+            Any, Any
+        ] = {}  # constants, and scalars that each parameter computes anew
         self.inputs = [Node(x.aval, is_scalar(x.aval)) for x in closed.jaxpr.invars]
-        self.outputs = self._inline(closed, self.inputs, False)
+        self.outputs = self._inline(closed, self.inputs, runs_once=False)
 
     def _inline(self, closed: Any, inputs: Sequence[Node], runs_once: bool) -> list[Node]:
+        """Add a jaxpr's steps. `runs_once` says that a loop in it can be replaced by its body."""
         jaxpr = closed.jaxpr
         nodes = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, x in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -69,49 +82,60 @@ class Graph:
     def _constant(self, aval: Any, x: Any) -> Node:
         is_number = aval.shape == () and isinstance(aval.dtype, np.dtype)
         key = aval, np.asarray(x, aval.dtype).tobytes() if is_number else id(x)
-        return self._shared.get(key) or self._shared.setdefault(
-            key, Node(aval, is_scalar(aval), constant=x)
-        )
+        if key not in self._shared:
+            self._shared[key] = Node(aval, is_scalar(aval), constant=x)
+        return self._shared[key]
 
     def _add(self, equation: JaxprEqn, inputs: tuple[Node, ...], runs_once: bool) -> Sequence[Node]:
-        name, found, body, scalars, _ = self._about(equation, runs_once)
-        if known := all(scalars) and self._shared.get((id(equation), inputs)):
+        facts = self._facts_of(equation, runs_once)
+        is_shared = all(facts.scalar_outputs)
+        if is_shared and (known := self._shared.get((id(equation), inputs))):
             return known
-        if body is not None:
-            skipped = 1 if name == "cond" else equation.params.get("cond_nconsts", 0)
-            outputs = self._inline(body, inputs[skipped:], _passes_on(name, runs_once))
+        if facts.body is not None:
+            # The body takes neither a cond's index, nor the constants of a loop's condition.
+            first = 1 if facts.name == "cond" else equation.params.get("cond_nconsts", 0)
+            outputs = self._inline(facts.body, inputs[first:], _runs_once(facts.name, runs_once))
         else:
-            self.steps.append(step := Step(len(self.steps), equation, name, found, inputs))
-            pairs = zip(equation.outvars, scalars, strict=True)
+            step = Step(len(self.steps), equation, facts.name, facts.expression, inputs)
+            pairs = zip(equation.outvars, facts.scalar_outputs, strict=True)
             outputs = step.outputs = [Node(x.aval, scalar, step) for x, scalar in pairs]
-        if all(scalars):
+            self.steps.append(step)
+        if is_shared:
             self._shared[id(equation), inputs] = outputs
         return outputs
 
-    def _about(self, equation: JaxprEqn, runs_once: bool) -> tuple:
-        """Its name, expression, body to inline, which outputs are scalars, and if it can fuse."""
+    def _facts_of(self, equation: JaxprEqn, runs_once: bool) -> _Facts:
         if known := self._facts.get(id(equation)):
             return known
-        name, found, params = name_of(equation), expression(equation), equation.params
-        scalars = [is_scalar(x.aval) for x in equation.outvars]
-        body = {
-            "jit": params.get("jaxpr"),
-            "custom_jvp_call": params.get("call_jaxpr"),
-            "cond": cpu_form(equation),
-            LANDMARK + "skippable": params.get("jaxpr"),
-            LANDMARK + "in_turn": params.get("jaxpr"),
-            "while": params.get("body_jaxpr") if runs_once else None,
-        }.get(name)
+        name = name_of(equation)
+        found = expression(equation)
+        scalar_outputs = [is_scalar(x.aval) for x in equation.outvars]
+        body = _body_of(equation, name, runs_once)
         if body is None:
-            is_trivial = all(scalars) and all(is_scalar(x.aval) for x in equation.invars)
-            can_fuse = is_trivial or found is not None or block_size(equation) is not None
+            is_on_scalars = all(scalar_outputs) and all(is_scalar(x.aval) for x in equation.invars)
+            can_fuse = is_on_scalars or found is not None or block_size(equation) is not None
         else:
-            within = _passes_on(name, runs_once)
-            can_fuse = all(self._about(x, within)[-1] for x in body.jaxpr.eqns)
-            body = body if can_fuse or name in _TRANSPARENT else None
-        return self._facts.setdefault(id(equation), (name, found, body, scalars, can_fuse))
+            within = _runs_once(name, runs_once)
+            can_fuse = all(self._facts_of(x, within).can_fuse for x in body.jaxpr.eqns)
+            if not can_fuse and name not in _TRANSPARENT:
+                body = None
+        facts = self._facts[id(equation)] = _Facts(name, found, body, scalar_outputs, can_fuse)
+        return facts
 
 
-def _passes_on(name: str, runs_once: bool) -> bool:
-    """Whether the next loop within is that of `in_turn`, which the kernel has no need of."""
-    return name == LANDMARK + "in_turn" or (runs_once and name in _TRANSPARENT)
+def _body_of(equation: JaxprEqn, name: str, runs_once: bool) -> Any:
+    """The closed jaxpr that could take the place of an equation, or `None`."""
+    if name in ("jit", LANDMARK + "skippable", LANDMARK + "in_turn"):
+        return equation.params.get("jaxpr")
+    if name == "custom_jvp_call":
+        return equation.params.get("call_jaxpr")
+    if name == "cond":
+        return cpu_form(equation)
+    if name == "while" and runs_once:
+        return equation.params.get("body_jaxpr")
+    return None
+
+
+def _runs_once(name: str, runs_once_outside: bool) -> bool:
+    """Whether the next loop inside this call is that of `in_turn`, which the kernel can drop."""
+    return name == LANDMARK + "in_turn" or (runs_once_outside and name in _TRANSPARENT)

@@ -18,7 +18,7 @@ class Kernel(NamedTuple):
 
 
 def instruction_sets() -> list[str]:
-    """Those that the kernel was built for and this processor runs, the fastest first."""
+    """The sets that the kernel was built for and that this processor has, the fastest first."""
     plain = FOLDER / "kernel-sse2.so"
     return _words(ctypes.CDLL(str(plain)), "eqopt_instruction_sets") if plain.exists() else []
 
@@ -27,8 +27,8 @@ def instruction_sets() -> list[str]:
 def load(instruction_set: str) -> Kernel:
     library = ctypes.CDLL(str(FOLDER / f"kernel-{instruction_set}.so"))
     target, names = f"eqopt_{instruction_set}", _words(library, "eqopt_instructions")
-    # XLA checks the version of its interface at once only if the back end is running.
-    # Otherwise a mismatch would keep the back end from starting.
+    # Start the back end first. XLA then reports a mismatch of its interface's version here.
+    # Otherwise such a mismatch would keep the back end from starting at all.
     device = jax.local_devices(backend="cpu")[0]
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.eqopt_run_1), platform="cpu")
     probe = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.int32))
@@ -46,7 +46,9 @@ def best() -> Kernel | str:
         sets = instruction_sets()
         if not sets:
             return "eqopt was built without its kernel"
-        return "the processor lacks AVX2" if sets[0] == "sse2" else load(sets[0])
+        if sets[0] == "sse2":
+            return "the processor lacks AVX2"
+        return load(sets[0])
     except (OSError, AttributeError, RuntimeError) as error:
         return f"the kernel did not load ({str(error).splitlines()[0]})"
 
@@ -54,7 +56,8 @@ def best() -> Kernel | str:
 def why_missing() -> str | None:
     if jax.default_backend() != "cpu":
         return "the kernel is for CPUs"
-    return found if isinstance(found := best(), str) else None
+    kernel = best()
+    return kernel if isinstance(kernel, str) else None
 
 
 def _words(library: ctypes.CDLL, name: str) -> list[str]:

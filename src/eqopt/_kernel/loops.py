@@ -5,24 +5,35 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._math.control import LANDMARK
 from .._math.numerics import LARGEST_SMALL
 from . import program
 from .graph import Graph, Node, Step
-from .operations import WIDTHS, block_size
-from .program import Program, Source, assemble
+from .operations import BLOCKS, WIDTHS, block_size
+from .program import Operand, Program, Source, Write, assemble
 from .thresholds import is_worth_a_call
 
-_MOST_SLOTS = 256
+_MOST_SLOTS = 256  # as in kernel.cc
 _STACK, _UNSTACK, _QUANTIZED = (LANDMARK + name for name in ("stacked", "unstacked", "quantized"))
+# The steps whose results XLA writes to memory in any case.
 _STORED = {"while", "cond", "jit", _STACK, _UNSTACK, _QUANTIZED}
 _STORED |= {LANDMARK + "dequantized", LANDMARK + "in_turn"}
 
+# By the number of bytes in an entry.
+_READ_KINDS = {4: program.READ_32, 2: program.READ_16, 1: program.READ_CODES}
+_WRITE_KINDS = {4: program.WRITE_32, 2: program.WRITE_16, 1: program.WRITE_CODES}
+
 
 class Stream(NamedTuple):
-    """Where the values of `node` lie in memory: in itself, in its rows, or in codes and scales."""
+    """An array that a loop reads or writes.
+
+    Attributes:
+        node: The array.
+        buffers: Where its values are in memory: in itself, in its rows, or in codes and scales.
+        via: The step that converts between the array and those buffers, which the kernel takes on.
+    """
 
     node: Node
     buffers: Sequence[Node]
@@ -39,6 +50,8 @@ class Stream(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Loop:
+    """One pass over memory: a program, and the arrays that it runs on."""
+
     program: Program
     reads: list[Stream]
     writes: list[Stream]
@@ -49,19 +62,27 @@ class Loop:
         streams = self.reads + self.writes
         self.rows = max(len(x.buffers) if x.has_rows else 1 for x in streams)
         self.size = self.writes[0].node.aval.size // self.rows  # of a row
-        self.block = max(x.block or 16 for x in streams)
+        self.block = max(x.block or BLOCKS.start for x in streams)
 
 
-def batches(graph: Graph, heirs: dict[Node, Node]) -> list[list[Loop]]:
+class _Group(NamedTuple):
+    """Writes that have an array in common, with the steps and the arrays behind them."""
+
+    writes: list[Stream]
+    steps: list[Step]
+    nodes: list[Node]
+
+
+def batches(graph: Graph, replaces: dict[Node, Node]) -> list[list[Loop]]:
     """The loops that beat XLA, in lists that share a program and do not wait for one another.
 
-    `heirs` maps an output to the input whose memory it should take.
+    `replaces` maps an output to the input whose memory it should take.
     """
     found, made = [], set()
     for _, writes in sorted(_writes_by_stage(graph).items()):
         alike = collections.defaultdict(list)
         for group in _sharing_inputs(writes, made):
-            if loop := _loop(*group, heirs):
+            if loop := _loop(group, replaces):
                 # Large arrays go one by one, so that each gradient can be freed at once.
                 alike[loop.program if loop.size <= LARGEST_SMALL else loop].append(loop)
         for loops in filter(_pays, alike.values()):
@@ -71,107 +92,111 @@ def batches(graph: Graph, heirs: dict[Node, Node]) -> list[list[Loop]]:
 
 
 def _pays(loops: list[Loop]) -> bool:
-    """XLA makes a loop for each result, so a single one is as well off there."""
+    """XLA makes a loop for each result, so the kernel gains nothing on a single result."""
     results = sum(loop.rows * len(loop.writes) for loop in loops)
     return results > 1 and is_worth_a_call(x.size for x in loops for _ in range(x.rows))
 
 
-def _expression_of(node: Node) -> object:
-    return node.step and node.step.expression
+def _is_computable(node: Node) -> bool:
+    """Whether the kernel can run the step that makes this array."""
+    return node.step is not None and node.step.expression is not None
 
 
 def _writes_by_stage(graph: Graph) -> dict[int, list[Stream]]:
-    """What must reach memory in any case. A stage waits only for the stages before it."""
-    writes = {x: Stream(x, [x]) for x in graph.outputs}
+    """The arrays that must reach memory in any case. A stage waits only for earlier stages."""
+    writes: dict[Node | Step, Any] = {x: Stream(x, [x]) for x in graph.outputs}
     for step in graph.steps:
         if step.name == _UNSTACK or (step.name == _QUANTIZED and block_size(step.equation)):
-            writes[step] = Stream(step.inputs[0], step.outputs, step)  # pyright: ignore
+            writes[step] = Stream(step.inputs[0], step.outputs, step)
         elif step.name in ("while", _STACK):
             writes |= {x: Stream(x, [x]) for x in step.inputs}
-    streams = [x for x in writes.values() if _expression_of(x.node) is not None]
+    streams = [x for x in writes.values() if _is_computable(x.node)]
 
-    stages, waits = {}, {x.node for x in streams}
+    # A new stage begins wherever XLA runs a step on something that the kernel has to make first.
+    stages, from_kernel = {}, {x.node for x in streams}
     for step in graph.steps:
         stage = max((stages.get(x.step, 0) for x in step.inputs), default=0)
-        if not waits.isdisjoint(step.inputs):
+        if not from_kernel.isdisjoint(step.inputs):
             if step.expression is None:
                 stage += 1
             else:
-                waits.update(step.outputs)
+                from_kernel.update(step.outputs)
         stages[step] = stage
+
     by_stage = collections.defaultdict(list)
-    for x in sorted(streams, key=lambda x: x.node.step.number):  # pyright: ignore
-        by_stage[stages[x.via] - 1 if x.via else stages[x.node.step]].append(x)
+    for stream in sorted(streams, key=lambda x: x.node.step.number):
+        stage = stages[stream.via] - 1 if stream.via else stages[stream.node.step]
+        by_stage[stage].append(stream)
     return by_stage
 
 
-def _sharing_inputs(writes: list[Stream], made: set[Node]) -> list[tuple[list[Stream], list[Step]]]:
-    """Group the writes that have an array in common, each with the steps that it takes."""
+def _sharing_inputs(writes: list[Stream], made: set[Node]) -> list[_Group]:
+    """Group the writes that have an array in common. Earlier loops have computed `made`."""
     owners: dict[Node, int] = {}
-    groups: dict[int, tuple[list[Stream], list[Step], list[Node]]] = {}
+    groups: dict[int, _Group] = {}
     for number, write in enumerate(writes):
-        group = groups[number] = [write], [], []
+        group = groups[number] = _Group([write], [], [])
         pending = [write.node]
         while pending:
             node = pending.pop()
-            if (owner := owners.get(node)) is None:
+            if node not in owners:
                 owners[node] = number
-                group[2].append(node)
-                if (step := node.step) and step.expression is not None and node not in made:
-                    group[1].append(step)
-                    pending += [x for x in step.inputs if not x.is_scalar]
-            elif owner != number:
-                other = groups.pop(owner)
-                owners |= dict.fromkeys(other[2], number)
-                for own, others in zip(group, other, strict=True):
-                    own[:0] = others  # pyright: ignore
-    return [(writes, steps) for writes, steps, _ in groups.values()]
+                group.nodes.append(node)
+                if node.step and _is_computable(node) and node not in made:
+                    group.steps.append(node.step)
+                    pending += [x for x in node.step.inputs if not x.is_scalar]
+            elif owners[node] != number:
+                earlier = groups.pop(owners[node])
+                owners |= dict.fromkeys(earlier.nodes, number)
+                group.writes[:0] = earlier.writes
+                group.steps.extend(earlier.steps)
+                group.nodes.extend(earlier.nodes)
+    return list(groups.values())
 
 
-def _loop(writes: list[Stream], steps: list[Step], heirs: dict[Node, Node]) -> Loop | None:
-    steps.sort(key=lambda step: step.number)
-    names = {step.outputs[0]: ("step", i) for i, step in enumerate(steps)}
+def _loop(group: _Group, replaces: dict[Node, Node]) -> Loop | None:
+    """The loop that computes a group, or `None` if the group is better left to XLA."""
+    writes = group.writes
+    steps: list[Any] = sorted(group.steps, key=lambda step: step.number)
+    operands: dict[Node, Operand] = {step.outputs[0]: ("step", i) for i, step in enumerate(steps)}
     arrays, scalars = [], []
     for node in (*(x for step in steps for x in step.inputs), *(x.node for x in writes)):
-        if node not in names:
+        if node not in operands:
             kind, own = ("scalar", scalars) if node.is_scalar else ("array", arrays)
-            names[node] = kind, len(own)
+            operands[node] = kind, len(own)
             own.append(node)
     # What XLA would compute on the fly would have to be stored for the kernel.
-    if any(x.step and x.step.expression is None and x.step.name not in _STORED for x in arrays):
+    if any(x.step and not _is_computable(x) and x.step.name not in _STORED for x in arrays):
         return None
     reads = list(map(_read, arrays))
-    streams = reads + writes
-    if (
-        any(x.node.aval.dtype == bool for x in streams)
-        or len({x.block for x in streams} - {None}) > 1
-    ):
-        return None
-    if any(x.block for x in streams) and any(x.has_rows for x in streams):
+    if not _can_share_a_loop(reads + writes):
         return None
 
-    by_buffers = {tuple(x.buffers): i for i, x in enumerate(reads)}
-    replaced = [by_buffers.pop(tuple(map(heirs.get, x.buffers)), None) for x in writes]  # pyright: ignore
-    assembled = assemble(
-        Source(
-            tuple(_kind(x, program.READ_32) for x in reads),
-            len(scalars),
-            tuple((x.expression, tuple(map(names.__getitem__, x.inputs))) for x in steps),  # pyright: ignore
-            tuple(
-                (_kind(x, program.WRITE_32), names[x.node], i)
-                for x, i in zip(writes, replaced, strict=True)
-            ),
-        )
+    read_numbers: dict[tuple, int] = {tuple(x.buffers): i for i, x in enumerate(reads)}
+    results, overwrites = [], {}
+    for write in writes:
+        overwritten = read_numbers.pop(tuple(map(replaces.get, write.buffers)), None)
+        results.append(Write(_kind(write, _WRITE_KINDS), operands[write.node], overwritten))
+        if overwritten is not None:
+            overwrites |= {buffer: replaces[buffer] for buffer in write.buffers}
+    source = Source(
+        reads=tuple(_kind(x, _READ_KINDS) for x in reads),
+        scalars=len(scalars),
+        steps=tuple((step.expression, tuple(operands[x] for x in step.inputs)) for step in steps),
+        writes=tuple(results),
     )
-    heirs = {
-        y: heirs[y]
-        for x, i in zip(writes, replaced, strict=True)
-        if i is not None
-        for y in x.buffers
-    }
-    return (
-        Loop(assembled, reads, writes, scalars, heirs) if assembled.slots <= _MOST_SLOTS else None
-    )
+    assembled = assemble(source)
+    if assembled.slots > _MOST_SLOTS:
+        return None
+    return Loop(assembled, reads, writes, scalars, overwrites)
+
+
+def _can_share_a_loop(streams: list[Stream]) -> bool:
+    """The kernel streams no booleans, takes one block size, and cannot mix blocks with rows."""
+    blocks = {x.block for x in streams} - {None}
+    if len(blocks) > 1 or any(x.node.aval.dtype == bool for x in streams):
+        return False
+    return not (blocks and any(x.has_rows for x in streams))
 
 
 def _read(node: Node) -> Stream:
@@ -180,5 +205,6 @@ def _read(node: Node) -> Stream:
     return Stream(node, [node])
 
 
-def _kind(stream: Stream, widest: int) -> int:
-    return widest + (2 if stream.block else WIDTHS[stream.node.aval.dtype.name] == 2)
+def _kind(stream: Stream, kinds_by_width: dict[int, int]) -> int:
+    width = 1 if stream.block else WIDTHS[stream.node.aval.dtype.name]
+    return kinds_by_width[width]

@@ -14,7 +14,7 @@ from .._math.control import LANDMARK
 Expression: TypeAlias = int | bytes | tuple[Any, ...]
 
 WIDTHS = {"float32": 4, "int32": 4, "uint32": 4, "bfloat16": 2, "float16": 2, "int16": 2}
-BLOCKS = range(16, 1025)  # the sizes of int8 blocks that it takes
+BLOCKS = range(16, 1025)  # the sizes of int8 blocks that the kernel takes
 
 _ZERO, _ONE, _INFINITY, _SIGN = (np.float32(x).tobytes() for x in (0, 1, np.inf, -0.0))
 _ALL, _ALL_BUT_SIGN = (np.int32(x).tobytes() for x in (-1, 2**31 - 1))
@@ -97,17 +97,19 @@ def expression(equation: JaxprEqn) -> Expression | None:
 
 
 def block_size(equation: JaxprEqn) -> int | None:
-    """That of an equation which compresses or decompresses int8 state as the kernel can."""
+    """The block size, if the equation compresses or decompresses int8 state as the kernel can."""
     name = name_of(equation)
     if name not in (LANDMARK + "quantized", LANDMARK + "dequantized"):
         return None
-    codes, scales = (x.aval for x in (equation.invars if "de" in name else equation.outvars))
-    block = codes.size // scales.size  # pyright: ignore[reportAttributeAccessIssue]
-    is_float32 = scales.dtype == np.float32  # pyright: ignore[reportAttributeAccessIssue]
-    return block if len(equation.invars) == 2 and is_float32 and block in BLOCKS else None
+    compressed: Any = equation.outvars if name == LANDMARK + "quantized" else equation.invars
+    codes, scales = (x.aval for x in compressed)
+    block = codes.size // scales.size
+    is_supported = len(equation.invars) == 2 and scales.dtype == np.float32 and block in BLOCKS
+    return block if is_supported else None
 
 
 def _conversion(old: str, new: str) -> Expression | None:
+    """A cast from one dtype to another, by way of float32."""
     if old == new:
         return 0
     wide = _TO_FLOAT32.get(old)

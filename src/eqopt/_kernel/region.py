@@ -12,11 +12,11 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._math import Tree
 from . import library
-from .calls import Schedule
+from .calls import CallPlan
 
 
 def fused(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """`function(*arguments)`, which gives a new value for its last argument, like in structure."""
+    """`function(*arguments)`, which must return a new value for its last argument."""
     leaves = jax.tree.leaves(arguments)
     if not _is_staged(leaves):
         return function(*arguments)
@@ -31,9 +31,9 @@ def fused(function: Callable[..., Tree], *arguments: Any) -> Tree:
 
 
 def fused_results(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """For each array that `fused` would give, whether the kernel has a part in it."""
+    """For each array that `fused` would give, whether the kernel helps to compute it."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    flags = Schedule(closed).fused_outputs()
+    flags = CallPlan(closed).fused_outputs()
     return jax.tree.structure(shapes).unflatten([flag and not closed.effects for flag in flags])
 
 
@@ -70,10 +70,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) -> Sequenc
         and getattr(module.axis_context, "num_devices", None) == 1  # or XLA would gather shards
         and not module.lowering_parameters.for_export
     )
-    if not can_call or isinstance(kernel := library.best(), str) or not (plan := Schedule(jaxpr)):
-        return mlir.lower_fun(_evaluate)(ctx, *operands, jaxpr=jaxpr)
-    kept = _not_donated(operands)
-    return mlir.lower_fun(lambda *arguments: plan.run(kernel, arguments, kept))(ctx, *operands)
+    kernel = library.best() if can_call else None
+    if isinstance(kernel, library.Kernel) and (plan := CallPlan(jaxpr)):
+        kept = _not_donated(operands)
+        return mlir.lower_fun(lambda *arguments: plan.run(kernel, arguments, kept))(ctx, *operands)
+    return mlir.lower_fun(_evaluate)(ctx, *operands, jaxpr=jaxpr)
 
 
 def _not_donated(operands: Sequence[Any]) -> list[int]:
@@ -82,7 +83,8 @@ def _not_donated(operands: Sequence[Any]) -> list[int]:
     attributes = function.attributes
     if "sym_name" not in attributes or attributes["sym_name"].value != "main":
         return []
-    kept = set(arguments := list(function.regions[0].blocks[0].arguments))
+    arguments = list(function.regions[0].blocks[0].arguments)
+    kept = set(arguments)
     described = attributes["arg_attrs"] if "arg_attrs" in attributes else ()  # noqa: SIM401
     for x, facts in zip(arguments, described, strict=False):
         if "tf.aliasing_output" in facts or "jax.buffer_donor" in facts:

@@ -12,5 +12,5 @@ def is_worth_a_call(sizes: Iterable[int]) -> bool:
 
 
 def is_worth_a_call_without_donation(sizes: Iterable[int]) -> bool:
-    """The kernel works in place, so it then starts with copies. Only a large array repays them."""
+    """Without donation the kernel has to start from copies, which only a large array repays."""
     return any(size >= _LEAST_WORK for size in sizes)
