@@ -1,5 +1,6 @@
 """`init(trace=)` reads roles and axes from the computation, and is never wrong about one."""
 
+import gc
 import subprocess
 import sys
 
@@ -233,6 +234,17 @@ def test_it_runs_no_arithmetic_and_traces_once():
 
     eqopt.SGD(0.1).init(X.T, trace=forward)
     assert calls == ["traced"]
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error(switch):
+    switch()
+    try:
+        with pytest.raises(ValueError, match="depends on its argument"):
+            eqopt.SGD(0.1).init(X, trace=lambda p: None)
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
 
 
 def test_a_trace_that_fails_raises_its_own_error_with_a_note():

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Mapping
 from ..axes import Role
 from .evidence import Evidence, Use
 from .graph import Graph, Node
-from .outlook import PRODUCTS, Outlook
+from .lookahead import PRODUCTS, Lookahead
+from .readings import Reading
 from .spans import Dim, Fact, Span, labels
 from .values import Kind
-from .verdict import Reading
 
 _NOT_OF_AN_ENSEMBLE = {Fact.CHOSEN, Fact.CONVOLVED, Fact.LOST, Fact.SOFTMAX}
 _ELEMENTWISE = {"add", "concatenate", "div", "mul", "select_n", "sub"}
 
 
 def stacked_parameters(
-    graph: Graph, outlook: Outlook, evidence: Evidence, readings: Mapping[str, Reading]
+    graph: Graph, lookahead: Lookahead, evidence: Evidence, readings: Mapping[str, Reading]
 ) -> set[str]:
     """The parameters of which each member has its own. The members share all the others."""
     names_by_dim: dict[Dim, list[str]] = collections.defaultdict(list)
@@ -40,7 +40,7 @@ def stacked_parameters(
 
     # With shared parameters there is less to go by, so the members must also be independent.
     candidates -= {dim.root for dims in evidence.dims.values() for dim in dims[1:]}
-    candidates -= _mixed_dimensions(graph, outlook, evidence)
+    candidates -= _mixed_dimensions(graph, lookahead, evidence)
     return {name for dim in candidates for name in names_by_dim[dim]}
 
 
@@ -88,7 +88,7 @@ def _is_mapped_against_shared_data(use: Use, evidence: Evidence) -> bool:
     return bool(data) and all(node.is_broadcast_along(0) for node in data)
 
 
-def _mixed_dimensions(graph: Graph, outlook: Outlook, evidence: Evidence) -> set[Dim]:
+def _mixed_dimensions(graph: Graph, lookahead: Lookahead, evidence: Evidence) -> set[Dim]:
     """The dimensions whose entries affect each other, up to and including the last layer."""
 
     def spans_of(node: Node) -> list[Span]:
@@ -97,8 +97,8 @@ def _mixed_dimensions(graph: Graph, outlook: Outlook, evidence: Evidence) -> set
 
     mixed: set[Span] = set()
     for step in graph.steps:
-        is_early = step.name in PRODUCTS or not outlook.precedes_product.isdisjoint(step.outputs)
-        if not is_early or outlook.is_read.isdisjoint(step.outputs):
+        is_early = step.name in PRODUCTS or not lookahead.precedes_product.isdisjoint(step.outputs)
+        if not is_early or lookahead.is_read.isdisjoint(step.outputs):
             continue
         kept = set()
         for spans in map(spans_of, step.outputs):

@@ -25,7 +25,7 @@ class Node:
 
     Attributes:
         made_by: The step that computes it, or `None` for an input or a constant.
-        next_value: For the carry of a loop, the array that takes its place in the next round.
+        next_value: For the carry of a loop, the array that takes its place in the next iteration.
     """
 
     shape: tuple[int, ...]
@@ -45,10 +45,11 @@ class Node:
 
 
 class Step(NamedTuple):
-    """One primitive of JAX, or one of those that stand for control flow.
+    """One primitive of JAX, or one of our own that stands for control flow.
 
-    Those are `loop_carry`, `loop_slice`, `loop_result` and `resize`. A branch becomes a `select_n`,
-    and each step of a backward pass becomes a `backward`.
+    A loop becomes its body, between `loop_carry` or `loop_slice` steps and `loop_result` steps. A
+    `cond` becomes its branches and a `select_n`. A `resize` changes only the lengths of axes. Each
+    step of a backward pass becomes a `backward`.
     """
 
     name: str
@@ -68,7 +69,7 @@ class Graph:
         self._is_under_vmap = False
         self.results = self._inline(jaxpr, self.inputs)
         if self._differentiated:
-            # `jax.grad` throws its function's value away, and with that the use of the last layer.
+            # `jax.grad` discards its function's value, so the last layer would seem to be unused.
             used = {node for step in self.steps for node in step.inputs}
             self.results += [node for node in self._differentiated if node not in used]
 
@@ -143,7 +144,10 @@ class Graph:
         return self._loop(equation.params["jaxpr"], inputs, equation.outvars)
 
     def _loop(self, body: Any, inputs: list[Node], outvars: Sequence[Any]) -> list[Node]:
-        """The inputs are constants, carries and sliced arrays. Their ranks tell which is which."""
+        """Inline a loop. Its inputs are constants, then carries, then the arrays that it slices.
+
+        A sliced array has one axis more outside the body than inside, and so has a stacked output.
+        """
         invars, returned = _open(body).invars, _open(body).outvars
         inputs, unsliced = list(inputs), len(inputs)
         for position, var in enumerate(invars):
@@ -151,9 +155,9 @@ class Graph:
                 (inputs[position],) = self._add("loop_slice", {}, [inputs[position]], [var])
                 unsliced -= 1
 
-        count = sum(_shape(a) == _shape(b) for a, b in zip(returned, outvars, strict=True))
+        carry_count = sum(_shape(a) == _shape(b) for a, b in zip(returned, outvars, strict=True))
         carries = {}  # by their position among the outputs
-        for index, position in enumerate(range(unsliced - count, unsliced)):
+        for index, position in enumerate(range(unsliced - carry_count, unsliced)):
             var = invars[position]
             if returned[index] is not var:
                 (inputs[position],) = self._add("loop_carry", {}, [inputs[position]], [var])
@@ -162,7 +166,8 @@ class Graph:
         results = self._inline(body, inputs)
         for index, carry in carries.items():
             carry.next_value = results[index]
-        params, outputs = {"carries": list(carries.values())}, []
+        params = {"carries": list(carries.values())}
+        outputs = []
         for result, var in zip(results, outvars, strict=True):
             outputs += self._add("loop_result", params, [result], [var])
         return outputs

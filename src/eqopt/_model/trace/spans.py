@@ -1,34 +1,40 @@
 """Follow the axes of an array through broadcasts and reshapes.
 
-A reshape may merge several axes into one, so an axis is a sequence of spans, the slowest first.
-Each span has a label: a `Dim` for an array's own axes, or an `Origin` within a view of a parameter.
+A reshape may merge several axes into one, so each axis is held as a sequence of *spans*. After
+`(heads, size)` is flattened, for example, the one axis has a span for the heads and one for the
+size. The span whose index changes slowest comes first.
+
+Each span has a label. In a `Value` that is a `Dim`, which says what the span runs over. In a `View`
+it is an `Origin`, which says which axes of the parameter it came from.
 """
 
 import collections
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 
 class Fact(enum.Enum):
-    """What is known of a dimension."""
+    """Something that the computation does with a dimension."""
 
     BATCHED = enum.auto()  # it is a batch axis of a product with a parameter
-    CHOSEN = enum.auto()  # a router chooses among its entries
+    CHOSEN = enum.auto()  # a `top_k` or an `argmax` chooses among its entries
     SOFTMAX = enum.auto()  # a softmax is taken over it
     GATED = enum.auto()  # each of its entries has a block of features, which one number scales
-    HEADS = enum.auto()  # it is reshaped, or a batch axis among the data, as attention's heads are
+    ATTENTION_HEADS = enum.auto()  # like those, it is reshaped, or is a batch axis between data
     CONVOLVED = enum.auto()  # a convolution slides along it
     LOST = enum.auto()  # it went into a primitive that has no rule
 
 
 class Dim:
-    """A dimension, such as the width. Axes that the computation lines up share one.
+    """A dimension of the model, such as its width or its vocabulary.
 
-    This is a union-find structure, so read its attributes on its `root`.
+    Two axes have the same dimension if the computation lines them up, as a sum does. This is a
+    union-find structure: `join` merges two dimensions, and their `root` holds the attributes.
 
     Attributes:
+        facts: What the computation does with it.
         wholes: The dimensions that a reshape cut this one from, as heads are cut from the width.
     """
 
@@ -51,11 +57,14 @@ class Dim:
         root, joining = self.root, other.root
         if len(joining.wholes) > len(root.wholes):
             root, joining = joining, root  # so that the smaller set is the one that is copied
+        if joining is root:
+            return
         joining._parent = root
         root.facts |= joining.facts
         root.wholes |= joining.wholes
 
     def part(self, is_slowest: bool) -> "Dim":
+        """The label of one of the two spans that a reshape cuts this one into."""
         return Dim([self])
 
 
@@ -63,9 +72,10 @@ class Origin(NamedTuple):
     """The axes of a parameter that a span stands for.
 
     Attributes:
-        is_slowest: A range of the span is one contiguous range of the parameter's axis.
-        is_inner: In a product of two weights, the contracted axis of each factor stands in for
-            the free axes of the other. In `B @ A`, the outputs of `A` are those of the product.
+        is_slowest: Whether a range of the span is one contiguous range of the parameter's axis.
+        is_inner: Whether these axes were contracted in a product of two weights. They then stand
+            in for the free axes of the other factor. In `B @ A`, the outputs of `A` stand in for
+            those of the product.
     """
 
     axes: tuple[int, ...]
@@ -87,6 +97,7 @@ Spans: TypeAlias = tuple[Axis, ...]
 
 
 def blank(shape: Iterable[int]) -> Spans:
+    """Axes about which nothing is known."""
     return tuple(map(_blank_axis, shape))
 
 
@@ -95,11 +106,12 @@ def _blank_axis(size: int) -> Axis:
     return (Span(None, size),)
 
 
-def labels(axes: Iterable[Axis]) -> Iterator[Any]:
-    return (span.label for axis in axes for span in axis if span.label is not None)
+def labels(axes: Iterable[Axis]) -> list[Any]:
+    return [span.label for axis in axes for span in axis if span.label is not None]
 
 
 def note(axes: Iterable[Axis], fact: Fact) -> None:
+    """Record a fact about every dimension of these axes."""
     for dim in labels(axes):
         dim.root.facts.add(fact)
 
@@ -126,12 +138,14 @@ def resized(spans: Spans, old: Sequence[int], new: Sequence[int]) -> Spans:
 
 
 def reshaped(spans: Spans, shape: Sequence[int]) -> Spans:
-    """The axes after a reshape. They are blank if it cuts across the spans."""
+    """The axes after a reshape. They are blank if its axes do not line up with the spans."""
     waiting = collections.deque(span for axis in spans for span in axis)
     result = []
     for size in shape:
-        if size == 1:
-            result.append((waiting.popleft() if waiting and waiting[0].size == 1 else _ONE,))
+        if size == 1 and waiting and waiting[0].size == 1:
+            result.append((waiting.popleft(),))
+        elif size == 1:
+            result.append(_blank_axis(1))
         elif axis := _take(waiting, size):
             result.append(axis)
         else:
@@ -139,23 +153,26 @@ def reshaped(spans: Spans, shape: Sequence[int]) -> Spans:
     return tuple(result)
 
 
-_ONE = Span(None, 1)
-
-
 def _take(waiting: collections.deque[Span], size: int) -> Axis | None:
-    """Remove the first spans, of this size in all. The last of them may have to be cut in two."""
+    """Remove the spans that make up the next axis. The last of them may have to be cut in two."""
     taken = []
     while size > 1:
         span = waiting.popleft()
         if span.size > size and span.size % size == 0:
-            waiting.appendleft(Span(span.label and span.label.part(False), span.size // size))
-            span = Span(span.label and span.label.part(True), size)
+            waiting.appendleft(_part(span, span.size // size, is_slowest=False))
+            span = _part(span, size, is_slowest=True)
         if span.size == 0 or size % span.size:
             return None
         if span.size > 1:
             taken.append(span)
             size //= span.size
     return tuple(taken)
+
+
+def _part(span: Span, size: int, is_slowest: bool) -> Span:
+    if span.label is None:
+        return Span(None, size)
+    return Span(span.label.part(is_slowest), size)
 
 
 def joined(first: Axis, second: Axis) -> Axis:
@@ -168,5 +185,5 @@ def joined(first: Axis, second: Axis) -> Axis:
             ours.join(theirs)
         return first if ours else second
     if [span.size for span in first] != [span.size for span in second]:
-        return first if any(labels([first])) else second
+        return first if labels([first]) else second
     return tuple(joined((a,), (b,))[0] for a, b in zip(first, second, strict=True))

@@ -1,11 +1,12 @@
-"""Primitives that combine arrays entry by entry, or join them."""
+"""The rules for primitives that combine arrays entry by entry, or concatenate them."""
 
 import functools
 from collections.abc import Sequence
 
-from ..evidence import Operation, Strength
-from ..spans import Span, Spans, blank, joined, labels, resized
+from ..evidence import Strength
+from ..spans import Spans, blank, broadcast, joined, labels, resized
 from ..values import How, Kind, Value, View, kind_of_data
+from .operation import Operation
 from .patterns import is_modulated, is_spread, note_gates, note_rejoined
 
 
@@ -14,6 +15,7 @@ def add(op: Operation) -> list[Value]:
 
 
 def complex_(op: Operation) -> list[Value]:
+    """A rotary embedding may pair the halves of an output as real and imaginary parts."""
     note_rejoined(op, along=-1)
     return add(op)
 
@@ -41,20 +43,21 @@ def nonlinear(op: Operation) -> list[Value]:
 
 
 def root(op: Operation) -> list[Value]:
+    """A square root is taken for the divisor of a norm layer."""
     (result,) = nonlinear(op)
     return [result._replace(is_normalised=result.kind is not Kind.UNIFORM)]
 
 
 def power(op: Operation) -> list[Value]:
-    """A scalar exponent is not known, and may be that of a root."""
+    """The value of a scalar exponent is not known, so the power may be a square root."""
     return root(op) if op.inputs[1].kind is Kind.UNIFORM else nonlinear(op)
 
 
 def compare(op: Operation) -> list[Value]:
-    """A mask that is made from a weight, as in `W * (abs(W) > limit)`, is no use of its values."""
+    """A mask that is made from a weight, as in `W * (abs(W) > limit)`, does not show its role."""
     (result,) = nonlinear(op)
     for view in result.views:
-        op.use(view, How.OTHERWISE, Strength.PENALTY)
+        op.note_use(view, How.OTHERWISE, Strength.PENALTY)
     return [result._replace(views=())]
 
 
@@ -110,29 +113,19 @@ def dynamic_update_slice(op: Operation) -> list[Value]:
 
 def _aligned(op: Operation) -> list[Value]:
     """The inputs, broadcast to the shape of the output. Scalar constants stay as they are."""
-    shape, aligned = op.shape, []
-
-    def stretched(spans: Spans, old: tuple[int, ...]) -> Spans:
-        if not old:
-            return blank(shape)
-        triples = zip(spans, old, shape, strict=True)
-        return tuple(axis if a == b else (Span(None, b),) for axis, a, b in triples)
-
+    aligned = []
     for value, node in zip(op.inputs, op.step.inputs, strict=True):
-        if node.shape != shape and (node.shape or value.kind is Kind.WEIGHT):
-            value = value.moved(functools.partial(stretched, old=node.shape))
+        if node.shape != op.shape and (node.shape or value.kind is Kind.WEIGHT):
+            places = range(len(node.shape))
+            move = functools.partial(broadcast, old=node.shape, new=op.shape, places=places)
+            value = value.moved(move)
         aligned.append(value)
     return aligned
 
 
 def combine(op: Operation, operands: Sequence[Value], hows: Sequence[How]) -> Value:
-    """The result of operands of one shape, or scalars. `hows` says what is done with each."""
-    spans = None
-    for operand in operands:
-        if operand.spans:
-            spans = operand.spans if spans is None else tuple(map(joined, spans, operand.spans))
-    spans = blank(op.shape) if spans is None else spans
-
+    """Combine operands that have one shape or are scalars. `hows` says what is done with each."""
+    spans = _shared_spans(op, operands)
     weights = [x for x in operands if x.kind is Kind.WEIGHT]
     data = [x for x in operands if x.kind is not Kind.WEIGHT and not _is_number(x)]
     if not weights and all(x.kind is Kind.UNIFORM for x in operands):
@@ -152,33 +145,51 @@ def combine(op: Operation, operands: Sequence[Value], hows: Sequence[How]) -> Va
     return _after_meeting(op, operands, hows, result)
 
 
+def _shared_spans(op: Operation, operands: Sequence[Value]) -> Spans:
+    """Join the dimensions of the operands, and return the axes of the result."""
+    shaped = [operand.spans for operand in operands if operand.spans]
+    if not shaped:
+        return blank(op.shape)
+    spans = shaped[0]
+    for other in shaped[1:]:
+        spans = tuple(map(joined, spans, other))
+    return spans
+
+
 def _after_meeting(
     op: Operation, operands: Sequence[Value], hows: Sequence[How], result: Value
 ) -> Value:
-    """Note what is done here with each weight, and with each row that was looked up."""
-    # Beside a constant, it may be a penalty such as (W - W0)**2. That leads into no layer.
-    is_certain = op.step.outputs[0] in op.outlook.meets_weight
-    is_certain = is_certain or any(x.kind is Kind.ACTIVATION for x in operands)
-    if op.step.outputs[0] in op.outlook.is_only_squared and is_modulated(op):
-        is_certain = False  # StyleGAN2 takes the norm of a modulated kernel, to divide by it
-    strength = Strength.CERTAIN if is_certain else Strength.DOUBTFUL
-
+    """Record what this step does with each weight, and with the rows of each earlier lookup."""
+    strength = _strength(op, operands)
     features, spread = result.features, []
-    meets_weight = any(x.kind is Kind.WEIGHT for x in operands)
+    has_weight = any(x.kind is Kind.WEIGHT for x in operands)
     for operand, how in zip(operands, hows, strict=True):
         for view in operand.views:
             if is_spread(op, result):
-                spread.append(op.use(view, How.SPREAD, strength, data=result))
+                spread.append(op.note_use(view, How.SPREAD, strength, data=result))
                 continue
-            op.use(view, how, strength, data=result)
+            op.note_use(view, how, strength, data=result)
             if how is How.MULTIPLIED and result.is_normalised and view.rank > 1:
                 features = tuple(op.evidence.dims[view.name])
         for lookup in operand.rows_of:
             if lookup.then is None and not (how is How.MULTIPLIED and _is_gated(op, result)):
-                # `t * w + b` is a layer with one input, and `w` no token.
-                is_layer = lookup.how is How.SPREAD and meets_weight
-                lookup.then, lookup.data = How.OTHERWISE if is_layer else how, result
+                # `t * w + b` is a layer with one input, so `w` is not a token.
+                is_layer = lookup.how is How.SPREAD and has_weight
+                lookup.then = How.OTHERWISE if is_layer else how
+                lookup.data = result
+    if not spread and features is result.features:
+        return result
     return result._replace(features=features, rows_of=tuple(spread))
+
+
+def _strength(op: Operation, operands: Sequence[Value]) -> Strength:
+    output = op.step.outputs[0]
+    if is_modulated(op) and output in op.lookahead.is_only_squared:
+        return Strength.DOUBTFUL  # StyleGAN2 takes the norm of a modulated kernel, to divide by it
+    if any(x.kind is Kind.ACTIVATION for x in operands) or output in op.lookahead.meets_weight:
+        return Strength.CERTAIN
+    # A weight beside a constant may be a penalty such as (W - W0)**2, which leads into no layer.
+    return Strength.DOUBTFUL
 
 
 def _is_gated(op: Operation, result: Value) -> bool:
@@ -194,11 +205,11 @@ def _is_number(value: Value) -> bool:
 def _is_still_a_weight(
     op: Operation, weights: list[Value], data: list[Value], hows: Sequence[How]
 ) -> bool:
-    """Whether it is only being scaled, masked, padded or added to a constant of its own shape."""
+    """Whether a weight is only being scaled, masked, padded or shifted, before its real use."""
     is_matrix = any(view.rank > 1 for weight in weights for view in weight.views)
     if is_matrix and not any(x.spans for x in data):
         return True
-    if op.step.outputs[0] in op.outlook.becomes_kernel and is_modulated(op):
+    if is_matrix and is_modulated(op) and op.step.outputs[0] in op.lookahead.becomes_kernel:
         return True
     constants = {Kind.UNIFORM} if How.JOINED in hows else {Kind.UNIFORM, Kind.CONSTANT}
     if not all(x.kind in constants for x in data):
@@ -206,34 +217,42 @@ def _is_still_a_weight(
     if is_matrix:
         return op.makes_a_matrix
     # A vector that has yet to be repeated for each example has not met the data.
-    is_repeated_later = op.step.outputs[0] in op.outlook.is_only_broadcast
+    is_repeated_later = op.step.outputs[0] in op.lookahead.is_only_broadcast
     is_ensemble = any(view.is_ensemble for weight in weights for view in weight.views)
     rank = len(op.shape) - is_ensemble
     return rank == 1 and (is_repeated_later or How.JOINED in hows)
 
 
 def _combined_views(operands: Sequence[Value], hows: Sequence[How]) -> tuple[View, ...]:
+    """The views of a weight that is made from these operands."""
     most_axes = max((view.rank for x in operands for view in x.views), default=0)
     views = []
     for operand, how in zip(operands, hows, strict=True):
         for view in operand.views:
             if how is How.OTHERWISE:
-                view = view.with_fate(how)
+                view = view.counting_as(how)
             elif view.joined_by is None and view.rank < most_axes:
                 view = view._replace(joined_by=how)
             views.append(view)
     # `W * sigmoid(W)` is a nonlinear function of W, though one of its factors is not.
-    changed = {view.name for view in views if view.fate is not None}
-    return tuple(dict.fromkeys(x for x in views if x.fate is not None or x.name not in changed))
+    changed = {view.name for view in views if view.overriding_use is not None}
+    kept = [x for x in views if x.overriding_use is not None or x.name not in changed]
+    return tuple(dict.fromkeys(kept))
 
 
 def _common_outputs(op: Operation, data: list[Value]) -> tuple[View, ...]:
-    """A sum of parallel products is the output of each. A residual stream is that of none."""
+    """The matrices whose outputs the result holds.
+
+    A sum of parallel products, as in an LSTM, holds the outputs of each of them. A residual stream
+    holds those of none.
+    """
     activations = [x for x in data if x.kind is Kind.ACTIVATION and x.spans and not x.rows_of]
     if not all(x.outputs_of for x in activations):
         return ()
     views = dict.fromkeys(view for x in activations for view in x.outputs_of)
-    return () if any(view.product & op.history.hidden for view in views) else tuple(views)
+    if any(view.product & op.history.hidden for view in views):
+        return ()
+    return tuple(views)
 
 
 _NONLINEAR = """

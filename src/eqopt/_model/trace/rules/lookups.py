@@ -1,14 +1,15 @@
-"""Primitives that read or write entries by an index."""
+"""The rules for primitives that read or write entries by an index."""
 
 import math
 from collections.abc import Callable, Collection
 
-from ..evidence import Operation, sides_of
+from ..evidence import sides_of
 from ..spans import Dim, Fact, Span, Spans, blank, joined, labels, note, resized
-from ..values import How, Kind, Pick, Value, kind_of_data
+from ..values import How, Kind, Pick, Side, Value, kind_of_data
 from .opaque import unknown
+from .operation import Operation
 
-_FIXED_INDEX = 1  # the source of an index that derives from numbers alone
+_FIXED_INDEX = 1  # the bit among a history's `sources` for an index that is a constant
 
 
 def gather(op: Operation) -> list[Value]:
@@ -16,7 +17,7 @@ def gather(op: Operation) -> list[Value]:
     numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
     batch = list(indices.spans[:-1])
     pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    places = dict(pairs)  # of the operand's batch axes, among those of the indices
+    places = dict(pairs)  # where each batch axis of the operand lies among those of the indices
     for axis, place in places.items():
         batch[place] = joined(operand.spans[axis], batch[place])
     picked = [axis for axis in numbers.start_index_map if sizes[axis] == 1]
@@ -24,11 +25,11 @@ def gather(op: Operation) -> list[Value]:
     def arranged(spans: Spans, batch: Spans) -> Spans:
         dropped = (*numbers.collapsed_slice_dims, *places)
         spans = _windows(spans, op.shape_of(0), sizes, picked)
-        kept = (x for axis, x in enumerate(spans) if axis not in dropped)
-        others = iter(batch)
-        return tuple(
-            next(kept if i in numbers.offset_dims else others) for i in range(len(op.shape))
-        )
+        kept = [x for axis, x in enumerate(spans) if axis not in dropped]
+        result = list(batch)
+        for place, axis in zip(numbers.offset_dims, kept, strict=True):
+            result.insert(place, axis)
+        return tuple(result)
 
     def move(spans: Spans) -> Spans:
         own_batch = list(blank(op.shape_of(1)[:-1]))
@@ -51,6 +52,7 @@ def dynamic_slice(op: Operation) -> list[Value]:
 
 
 def _windows(spans: Spans, old: tuple[int, ...], new: tuple[int, ...], picked: list[int]) -> Spans:
+    """The axes of one slice. Those that an index picks along have lost their meaning."""
     windows = list(resized(spans, old, new))
     for axis in picked:
         if old[axis] > 1:
@@ -67,7 +69,7 @@ def look_up(
 ) -> Value:
     """The entries of `table` at some indices along the `picked` axes.
 
-    `move` arranges the axes of its views as those of the result, whose own are `spans`.
+    `spans` are the axes of the result, and `move` arranges those of a view in the same order.
     """
     sizes = {axis: math.prod(span.size for span in table.spans[axis]) for axis in picked}
     picked = [axis for axis in picked if sizes[axis] > 1]
@@ -82,15 +84,15 @@ def look_up(
     views = [view._replace(picks=(*view.picks, pick)) for view in table.views]
     chosen = table._replace(views=tuple(views)).moved(move)
     if op.makes_a_matrix and any(view.rank > 1 for view in chosen.views):
-        # It is a matrix from a stack. What computed its index is a router, even with no `top_k`.
+        # This picks a matrix from a stack, so the index comes from a router, even with no `top_k`.
         if op.history.sources:
             op.evidence.routers |= op.history.last_products
         return chosen._replace(spans=spans)
 
-    words = ["in" if axis in picked else "out" for axis in range(len(table.spans))]
-    precedes_layer = op.step.outputs[0] in op.outlook.precedes_layer
+    sides: list[Side] = ["in" if axis in picked else "out" for axis in range(len(table.spans))]
+    precedes_layer = op.step.outputs[0] in op.lookahead.precedes_layer
     uses = tuple(
-        op.use(view, How.LOOKED_UP, sides=sides_of(view, words), precedes_layer=precedes_layer)
+        op.note_use(view, How.LOOKED_UP, sides=sides_of(view, sides), precedes_layer=precedes_layer)
         for view in views
     )
     features = labels(x for axis, x in enumerate(table.spans) if axis not in picked)

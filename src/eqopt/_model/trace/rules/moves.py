@@ -1,4 +1,4 @@
-"""Primitives that move entries about, or keep some of them, without changing any."""
+"""The rules for primitives that rearrange or slice an array, without changing its entries."""
 
 import itertools
 import math
@@ -7,10 +7,10 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from ..evidence import Operation
 from ..spans import Dim, Fact, Span, Spans, blank, broadcast, note, reshaped, resized
 from ..values import How, Kind, Piece, Value, View
 from .opaque import unknown
+from .operation import Operation
 
 
 def identity(op: Operation) -> list[Value]:
@@ -20,14 +20,15 @@ def identity(op: Operation) -> list[Value]:
 
 
 def cast(op: Operation) -> list[Value]:
+    """A cast to integers is a nonlinear function. Any other cast changes nothing."""
     (value,) = op.inputs
     if value.views and not jnp.issubdtype(op.params["new_dtype"], jnp.inexact):
-        return [value._replace(views=tuple(x.with_fate(How.OTHERWISE) for x in value.views))]
+        return [value._replace(views=tuple(x.counting_as(How.OTHERWISE) for x in value.views))]
     return [value]
 
 
 def stop_gradient(op: Operation) -> list[Value]:
-    """What follows says nothing of how a parameter learns, as in `W + stop_gradient(q - W)`."""
+    """What follows does not show how a parameter learns, as in `W + stop_gradient(q - W)`."""
     return [op.inputs[0]._replace(views=())]
 
 
@@ -50,11 +51,11 @@ def reshape(op: Operation) -> list[Value]:
     if op.params.get("dimensions") is not None:
         value = _permuted(value, op.params["dimensions"])
     value = value.moved(lambda spans: reshaped(spans, op.shape))
-    note(set(op.inputs[0].spans) - set(value.spans), Fact.HEADS)
+    note(set(op.inputs[0].spans) - set(value.spans), Fact.ATTENTION_HEADS)
     views = list(value.views)
     for index, before in enumerate(op.inputs[0].views):
         if before.axes and not views[index].axes and math.prod(op.shape) > 1:
-            views[index] = views[index].with_fate(How.UNKNOWN)  # the reshape cut across its axes
+            views[index] = views[index].counting_as(How.UNKNOWN)  # its axes were lost
     return [value._replace(views=tuple(views))]
 
 
@@ -110,7 +111,7 @@ def unstack(op: Operation) -> list[Value]:
 
 
 def _cut(op: Operation, value: Value, axis: int, start: int, stop: int) -> Value:
-    """Note which share of a parameter's axis this range of the input's axis stands for."""
+    """Record which piece of a parameter's axis this range of the input's axis stands for."""
     size = op.shape_of(0)[axis]
     if stop - start == size:
         return value

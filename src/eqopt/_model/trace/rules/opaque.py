@@ -1,12 +1,12 @@
-"""The rules for steps that are not looked into."""
+"""The rules for steps that the interpreter does not look into."""
 
-from ..evidence import Operation
 from ..spans import Fact, blank, note
 from ..values import How, Kind, Value, View, kind_of_data
+from .operation import Operation
 
 
 def backward(op: Operation) -> list[Value]:
-    """A backward pass uses each weight the wrong way round. The forward pass tells what it is."""
+    """A backward pass uses the transpose of each weight, so only the forward pass is read."""
     return [Value(Kind.CONSTANT, blank(node.shape)) for node in op.step.outputs]
 
 
@@ -24,12 +24,12 @@ def unknown(op: Operation) -> list[Value]:
         return [_made_from(list(names), shape) for shape in shapes]
 
     for view in views:
-        op.use(view, How.UNKNOWN)
+        op.note_use(view, How.UNKNOWN)
     if any(view.rank > 1 for view in views):
-        op.new_product()  # it may be the head, so no matrix before it can be called that
+        op.note_product()  # it may be the head, so no matrix before it may be taken for that
     return [Value(kind_of_data(op.inputs), blank(shape)) for shape in shapes]
 
 
 def _made_from(names: list[str], shape: tuple[int, ...]) -> Value:
-    views = tuple(View(name, blank(shape), fate=How.UNKNOWN) for name in names)
+    views = tuple(View(name, blank(shape), overriding_use=How.UNKNOWN) for name in names)
     return Value(Kind.WEIGHT, blank(shape), views)

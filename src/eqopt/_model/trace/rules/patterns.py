@@ -1,18 +1,19 @@
-"""Idioms that show in how arrays are combined: rotary pairs, gates and masks."""
+"""Recognise common patterns of arithmetic: rotary pairs, gates, modulation and masks."""
 
 import collections
 from collections.abc import Sequence
 
-from ..evidence import Operation
 from ..spans import Fact, labels
 from ..values import Kind, Value
+from .operation import Operation
 
 
 def note_rejoined(op: Operation, along: int | None = None) -> None:
-    """Note the outputs of a matrix that were cut into pieces, and are all put together here.
+    """Record the matrices whose outputs were cut into pieces that this step puts together again.
 
-    Pieces that are laid side by side, as keys and values in a cache, are still apart. That changes
-    if they go `along` the axis that they were cut from, or if each input is a mix of them all.
+    Such a matrix is one matrix, and gets no split. The pieces count as rejoined if they are
+    concatenated `along` the axis that they were cut from, or if each input is a mix of them all.
+    Pieces that are only stacked side by side, as keys and values are in a cache, stay separate.
     """
     held = collections.defaultdict(lambda: [set() for _ in op.inputs])
     in_line = set()
@@ -35,7 +36,7 @@ def note_rejoined(op: Operation, along: int | None = None) -> None:
 
 
 def note_gates(operands: Sequence[Value]) -> None:
-    """Note where a layer's outputs, `(experts, features)`, are scaled by one number an expert."""
+    """Record where outputs of shape `(experts, features)` get one factor for each expert."""
     if len(operands) != 2 or any(x.kind is not Kind.ACTIVATION for x in operands):
         return
     for gates, gated in operands, operands[::-1]:
@@ -43,7 +44,7 @@ def note_gates(operands: Sequence[Value]) -> None:
             continue
         *_, experts, features = (dim.root for dim in gated.features)
         pairs = zip(gates.spans, gated.spans, strict=False)
-        shared = {dim.root for own, other in pairs if any(labels([own])) for dim in labels([other])}
+        shared = {dim.root for own, other in pairs if labels([own]) for dim in labels([other])}
         if experts in shared and features not in shared:
             experts.facts.add(Fact.GATED)
 
@@ -61,14 +62,16 @@ def is_modulated(op: Operation) -> bool:
         if data.kind is not Kind.ACTIVATION or data.is_normalised:
             continue
         for view in weight.views:
+            if view.rank < 2:
+                continue
             own = [axis for axis, spans in enumerate(view.spans) if view.varies_along(spans)]
-            if view.rank > 1 and any(node.is_broadcast_along(axis) for axis in own):
+            if any(node.is_broadcast_along(axis) for axis in own):
                 return True
     return False
 
 
 def is_spread(op: Operation, result: Value) -> bool:
-    """Whether a weight is multiplied by data that has no features, and is no norm's divisor."""
+    """Whether a weight is multiplied by one number for each row, other than a norm's divisor."""
     if op.step.name != "mul" or result.is_normalised or op.shape[-1:] in ((), (1,)):
         return False
     pairs = zip(op.inputs, op.step.inputs, strict=True)

@@ -1,10 +1,11 @@
-"""Primitives that mix the entries along an axis: sums, sorts, windows and choices."""
+"""The rules for primitives that mix the entries along an axis, such as sums and `top_k`."""
 
 import functools
 
-from ..evidence import Operation, Strength
+from ..evidence import Strength
 from ..spans import Fact, Spans, labels, note, resized
 from ..values import History, How, Kind, Value, kind_of_data
+from .operation import Operation
 
 
 def reduce(op: Operation) -> list[Value]:
@@ -22,22 +23,22 @@ def reduce_sum(op: Operation) -> list[Value]:
 
 
 def reduced(op: Operation, spans: Spans) -> Value:
-    """The sum of a weight is a penalty or a norm, which says little of what the weight is."""
+    """The sum of a weight is a penalty or a norm, which shows little about its role."""
     if any(value.kind is not Kind.WEIGHT for value in op.inputs):
         return Value(kind_of_data(op.inputs), spans)
     for value in op.inputs:
         for view in value.views:
-            op.use(view, How.OTHERWISE, Strength.PENALTY)
+            op.note_use(view, How.OTHERWISE, Strength.PENALTY)
     return Value(Kind.WEIGHT, spans)
 
 
 def mix(op: Operation) -> list[Value]:
-    """Each output has the axes of the input in its place, though perhaps not their lengths."""
+    """Each output has the axes of the matching input, though their lengths may differ."""
     results = []
     for position, node in enumerate(op.step.outputs):
         value = op.inputs[min(position, len(op.inputs) - 1)]
         value = value.moved(functools.partial(resized, old=op.shape_of(0), new=node.shape))
-        views = tuple(view.with_fate(How.OTHERWISE) for view in value.views)
+        views = tuple(view.counting_as(How.OTHERWISE) for view in value.views)
         results.append(Value(value.kind, value.spans, views, features=value.features))
     return results
 
@@ -65,12 +66,14 @@ def argmin(op: Operation) -> list[Value]:
 
 
 def _note_choice(op: Operation, axis: int) -> None:
-    evidence, choice = op.evidence, op.evidence.new_bit("sources")
+    """Record a `top_k` or an `argmax`, whose indices become a new source."""
+    evidence = op.evidence
+    choice = evidence.new_source()
     note([op.inputs[0].spans[axis]], Fact.CHOSEN)
     evidence.ranked += labels([op.inputs[0].spans[axis]])
     # A choice that is only reported routes nothing, and nor does one among attention's scores.
-    if not op.outlook.precedes_product.isdisjoint(op.step.outputs):
-        evidence.routers |= op.history.last_products & ~evidence.paired
+    if not op.lookahead.precedes_product.isdisjoint(op.step.outputs):
+        evidence.routers |= op.history.last_products & ~evidence.queries_and_keys
     evidence.gates |= op.history.last_products
     evidence.choices |= choice
     op.history = History(op.history.products, op.history.hidden, choice)
