@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from ._base import AbstractOptimizer, Role, Selector
+from ._base import AbstractOptimizer, IfAny, Parameter, Role, Selector, Where
 from ._math import is_real, is_traced, show
-from ._model.selectors import IfAny, Tied
 from ._rules.adam.qhadam import QHAdam
 from ._rules.matrix.whitened_muon import WhitenedMuon
 from ._transforms.clipping import ClipByGlobalNorm
@@ -21,10 +20,11 @@ __all__ = ["transformer"]
 def transformer(
     total_steps: int, *, head: Selector = Role.HEAD, rate_scale: float = 1.0
 ) -> AbstractOptimizer:
-    """A template that trains a transformer from scratch, with its schedule, groups and decay.
+    """An optimizer for training a transformer from scratch, with its schedule and weight decay.
 
-    Hidden matrices go to `WhitenedMuon` and all else to `QHAdam`, at learning rates that depend on
-    each layer's width and the length of the run. Print the result to see the recipe.
+    It gives the hidden matrices to `WhitenedMuon` and the other parameters to `QHAdam`. The
+    learning rates depend on each layer's width and on the length of the run. Print the result to
+    see the recipe, and call `init` on it as on any other optimizer.
 
     It treats each parameter according to its `Role`, so give `init` a `trace=`. `init` refuses a
     model if it cannot tell the output layer, or the axes of some array. Only matrices, heads and
@@ -32,8 +32,8 @@ def transformer(
 
     Args:
         total_steps: The number of updates in the run. The learning rates reach zero there.
-        head: Without a trace, a selector for the output layer, or `None` if that is tied to
-            the embedding.
+        head: A selector for the output layer, or `None` if that is tied to the embedding. You
+            need it only if you give `init` no trace.
         rate_scale: A factor on every learning rate.
 
     Example:
@@ -47,28 +47,43 @@ def transformer(
     if not is_traced(rate_scale) and not (is_real(rate_scale) and 0 < rate_scale < math.inf):
         raise ValueError(f"rate_scale must be a finite number above 0, not {show(rate_scale)}.")
     steps = int(total_steps)
-    warmup, fall = steps // 20, math.ceil(0.75 * steps)
+    warmup_steps = steps // 20
+    decay_steps = math.ceil(0.75 * steps)
 
-    def settings(rate: float, lifetimes: float) -> dict[str, Any]:
-        """`rate` suits 200 steps. At its peak, weights would decay by e `lifetimes` times a run."""
+    def settings(learning_rate: float, total_decay: float) -> dict[str, Any]:
+        """A rule's schedule and weight decay.
+
+        Args:
+            learning_rate: The peak learning rate for a run of 200 steps.
+            total_decay: The product of weight decay, peak learning rate and number of steps.
+        """
         length = max(steps, 100)
-        rate *= (200 / length) ** 0.3
-        schedule = WarmupStableDecay(rate * rate_scale, warmup, steps, fall)
-        return {"learning_rate": schedule, "weight_decay": lifetimes / (rate * length)}
+        peak = learning_rate * (200 / length) ** 0.3
+        schedule = WarmupStableDecay(peak * rate_scale, warmup_steps, steps, decay_steps)
+        return {"learning_rate": schedule, "weight_decay": total_decay / (peak * length)}
 
     def adam(exclude: Selector = None) -> AbstractOptimizer:
-        spared = Role.BIAS, Role.NORM, Role.OTHER
-        rule = QHAdam(**settings(0.018, 1), b1=0.88, b2=0.99, momentum_share=0.64, no_decay=spared)
+        rule = QHAdam(
+            **settings(learning_rate=0.018, total_decay=1),
+            b1=0.88,
+            b2=0.99,
+            momentum_share=0.64,
+            no_decay=(Role.BIAS, Role.NORM, Role.OTHER),
+        )
         return ScaleRatesByWidth(rule, 64, exponent=0.5, exclude=exclude)
 
-    muon = WhitenedMuon(**settings(0.08, 1.5), max_precond_dim=4096)
-    hidden: Any = IfAny(Role.MATRIX), muon
+    muon = WhitenedMuon(**settings(learning_rate=0.08, total_decay=1.5), max_precond_dim=4096)
+    hidden = IfAny(Role.MATRIX), muon
     if head is None:
         groups = Groups(hidden=hidden, rest=adam())
     else:
         rest = ScaleRates(adam(exclude=Role.EMBEDDING), {Role.EMBEDDING: 3})
-        heads: Any = head, Tied.TABLES
+        heads = head, Where(_is_tied)
         if head is Role.HEAD:
-            heads = IfAny(heads)  # a model of tables alone has none
+            heads = IfAny(heads)  # a model that consists only of tables has no head
         groups = Groups(head=(heads, adam()), hidden=hidden, rest=rest)
     return Chain(ClipByGlobalNorm(1.0), groups)
+
+
+def _is_tied(parameter: Parameter) -> bool:
+    return parameter.is_tied

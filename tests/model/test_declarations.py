@@ -95,6 +95,38 @@ def test_axes_takes_whatever_the_summary_prints():
     assert column(SGD(0.1).init(model, axes=printed), "axes") == printed
 
 
+def frozen_names(model, **options):
+    statuses = column(SGD(0.1).init(model, **options), "status")
+    return {name for name, status in statuses.items() if status == "frozen"}
+
+
+def test_where_picks_by_what_init_found_out():
+    model = {"stacked": jnp.ones((3, 4)), "w": jnp.ones((3, 4)), "b": jnp.ones(4)}
+    stacked = eqopt.Where(lambda parameter: bool(parameter.axes.stack))
+    assert frozen_names(model, axes={"stacked": "stack out"}, frozen=stacked) == {"stacked"}
+    assert frozen_names(model, frozen=("b", stacked)) == {"b"}
+    with pytest.raises(TypeError, match="function of a Parameter"):
+        eqopt.Where("w")
+
+
+def test_if_any_lets_a_name_or_a_group_pick_nothing():
+    model = {"layer": eqx.nn.Linear(3, 3, key=KEY)}
+    assert frozen_names(model, frozen=eqopt.IfAny(["head", "*.bias"])) == {"layer.bias"}
+    assert frozen_names(model, frozen=(eqopt.IfAny("head"), "*.bias")) == {"layer.bias"}
+    assert frozen_names(model, frozen="*.bias", roles={eqopt.IfAny("head"): Role.HEAD})
+
+    def groups(selector):
+        return eqopt.Groups(tables=(selector, SGD(0.1)), rest=AdamW(0.1))
+
+    assert set(column(groups(eqopt.IfAny(Role.EMBEDDING)).init(model), "rule").values()) == {
+        "AdamW"
+    }
+    with pytest.raises(ValueError, match="matches no parameter"):
+        groups(Role.EMBEDDING).init(model)
+    with pytest.raises(ValueError, match="could have that role"):
+        groups(eqopt.IfAny(Role.EMBEDDING)).init(model | {"bare": jnp.ones((2, 2))})
+
+
 class OwnNorm(eqx.Module):
     scale: jax.Array
 

@@ -95,7 +95,7 @@ def test_the_kernel_is_reached_through_its_seam():
 
 def is_built_in(module):
     is_solver = top(module) == "_solvers" and not module.startswith("eqopt._solvers.driver")
-    return top(module) in METHODS or is_solver
+    return top(module) in {*METHODS, "presets"} or is_solver
 
 
 def test_built_ins_import_only_the_public_protocol():

@@ -8,7 +8,7 @@ layers below, except the array functions of `_math`.
 from .._engine.init.carry import Carry
 from .._model.axes import Axes, Role
 from .._model.parameter import Parameter
-from .._model.selectors import Selector, as_pairs
+from .._model.selectors import IfAny, Selector, Where, as_pairs
 from .._protocol.context import Context
 from .._protocol.fields import option, selector, tracked
 from .._protocol.hyper import Hyper, OptionalHyper, hyper, required_hyper

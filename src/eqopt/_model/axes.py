@@ -1,9 +1,10 @@
-"""What a parameter does in its layer, and what its axes mean."""
+"""What a parameter does in the model, and what its axes mean."""
 
 import dataclasses
 import enum
 import math
 import re
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,21 +46,24 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """The meaning of a parameter's axes.
+    """The meaning of a parameter's axes. A rule finds it as `leaf.axes`.
+
+    Most rules need only `layer`, to reduce over each layer of a stack, or `to_matrices` and
+    `from_matrices`, to treat any weight as a batch of matrices.
 
     Attributes:
         shape: The parameter's shape.
         outputs: The axes that run over output features.
-        inputs: The axes that run over input features, kernel positions included.
-        stack: The axes with one entry per layer, such as those that `vmap` added.
+        inputs: The axes that run over input features, or over the positions of a kernel.
+        stack: The axes with one entry for each layer, expert or member of an ensemble.
         groups: The number of independent blocks in a grouped convolution.
-        splits: The number of independent matrices along each axis, as in a fused QKV. It may
-            be empty if there is one along each.
+        splits: The number of independent matrices along each axis, such as 3 for the outputs of a
+            fused QKV. It may be empty if no axis is split.
         known: False for an undeclared array of rank 2 or more. Its last two axes then stand in
             for the outputs and inputs, which suits only a formula that treats both alike.
-        is_dense: Whether it has several input axes but is known, from its layer or the trace, not
-            to be a convolution. An example is the output kernel of attention,
-            `(heads, size, width)`.
+        is_dense: True if there are several input axes, and the layer or the trace shows that none
+            of them runs over the positions of a kernel. Attention's output kernel, of shape
+            `(heads, size, width)`, is an example. It is false for a matrix with one input axis.
     """
 
     shape: tuple[int, ...]
@@ -75,10 +79,11 @@ class Axes:
         """One word for each axis, as `init(axes=)` takes them."""
         if not self.known:
             return UNKNOWN
+        sides = dict.fromkeys(self.outputs, "out") | dict.fromkeys(self.inputs, "in")
         words = []
         for axis in range(len(self.shape)):
-            word = "in" if axis in self.inputs else "out" if axis in self.outputs else "stack"
-            parts = self.splits[axis] if self.splits else 1
+            word = sides.get(axis, "stack")
+            parts = self._parts(axis)
             if self.outputs[:1] == (axis,):
                 parts *= self.groups
             words.append(word if parts == 1 else f"{parts}*{word}")
@@ -95,48 +100,67 @@ class Axes:
             example = "in out" if len(self.shape) == 2 else "... in out"
             raise TypeError(
                 f"{needed_by} has to know which axes of {name or 'this array'}, of shape "
-                f"{self.shape}, are its inputs and which its outputs, and no layer says. Let init "
-                "read that from the model, "
+                f"{self.shape}, are its inputs and which are its outputs, and eqopt cannot tell. "
+                "Let init read that from the computation, with "
                 "init(model, trace=lambda m: loss_fn(m, batch)), or declare it, as in "
                 f"init(model, axes={{name: '{example}'}}) for a weight that is used as x @ W."
             )
 
     @property
     def layer(self) -> tuple[int, ...]:
-        """Every axis but the stacking ones: reduce over these for a per-layer value."""
+        """The axes that are not `stack` axes. Reduce over them to get a value for each layer."""
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.stack)
 
     @property
     def matrix_shape(self) -> tuple[int, int, int]:
-        """`(batch, out, in)`: the linear maps that the parameter holds."""
-        shape, sides = self._split()
-        batch, out, in_ = (math.prod(shape[axis] for axis in axes) for axes in sides)
+        """The shape that `to_matrices` returns, which is `(batch, out, in)`."""
+        split = self._split()
+        batch, out, in_ = map(split.size_of, (split.batch, split.outputs, split.inputs))
         return batch * self.groups, out // self.groups, in_
 
     def to_matrices(self, x: Tensor) -> Inexact[Array, "batch rows cols"]:
         """View an array of the parameter's shape as a batch of `(out, in)` matrices."""
-        shape, sides = self._split()
-        return jnp.transpose(x.reshape(shape), sum(sides, ())).reshape(self.matrix_shape)
+        split = self._split()
+        return jnp.transpose(x.reshape(split.shape), split.order).reshape(self.matrix_shape)
 
     def from_matrices(self, x: Inexact[Array, "batch rows cols"]) -> Tensor:
         """Undo `to_matrices`."""
-        shape, sides = self._split()
-        order = sum(sides, ())
-        x = x.reshape([shape[axis] for axis in order])
-        return jnp.transpose(x, np.argsort(order).tolist()).reshape(self.shape)
+        split = self._split()
+        x = x.reshape([split.shape[axis] for axis in split.order])
+        return jnp.transpose(x, np.argsort(split.order).tolist()).reshape(self.shape)
 
-    def _split(self) -> tuple[list[int], tuple[tuple[int, ...], ...]]:
-        """The shape with an axis for each split, and its batch, output and input axes."""
+    def _parts(self, axis: int) -> int:
+        return self.splits[axis] if self.splits else 1
+
+    def _split(self) -> "_Split":
         shape, moved = [], {}
         for axis, size in enumerate(self.shape):
-            parts = self.splits[axis] if self.splits else 1
-            shape += [parts] * (parts > 1) + [size // parts]
-            moved[axis] = len(shape) - 1
+            parts = self._parts(axis)
+            if parts > 1:
+                shape.append(parts)
+            moved[axis] = len(shape)
+            shape.append(size // parts)
         stack, outputs, inputs = (
             tuple(moved[axis] for axis in axes) for axes in (self.stack, self.outputs, self.inputs)
         )
         others = tuple(a for a in range(len(shape)) if a not in stack + outputs + inputs)
-        return shape, (stack + others, outputs, inputs)
+        return _Split(shape, stack + others, outputs, inputs)
+
+
+class _Split(NamedTuple):
+    """A parameter's shape with a new batch axis for each split, and the axes of that shape."""
+
+    shape: list[int]
+    batch: tuple[int, ...]
+    outputs: tuple[int, ...]
+    inputs: tuple[int, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.batch + self.outputs + self.inputs
+
+    def size_of(self, axes: tuple[int, ...]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
 
 
 def parse_axes(text: object, name: str, shape: tuple[int, ...]) -> Axes:
@@ -150,7 +174,7 @@ def parse_axes(text: object, name: str, shape: tuple[int, ...]) -> Axes:
     if not len(words) == len(matches) == len(shape) or lacks_outputs:
         raise ValueError(
             f"axes: {text!r} does not describe {name}, of shape {shape}. Give one word for each "
-            "axis, out of 'in', 'out' and 'stack', as in 'stack in 3*out'. An 'in' needs an "
+            "axis, chosen from 'in', 'out' and 'stack', as in 'stack in 3*out'. An 'in' needs an "
             "'out', and '...' stands for any number of stack axes."
         )
     splits = tuple(int(match["parts"] or 1) for match in matches)

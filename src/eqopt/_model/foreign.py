@@ -1,4 +1,4 @@
-"""Recognise the objects of Flax and paramax by the names of their classes, without an import."""
+"""Recognise the objects of Flax and paramax by their class names, without importing either."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 @functools.lru_cache(maxsize=1024)
 def class_names(cls: type, package: str) -> frozenset[str]:
-    """The names of those among a class and its bases that the package defines."""
+    """The names of a class and its bases, leaving out those that `package` does not define."""
     bases = (base for base in cls.__mro__ if f"{base.__module__}.".startswith(f"{package}."))
     return frozenset(base.__name__ for base in bases)
 
@@ -21,7 +21,7 @@ def is_variable(node: object) -> bool:
 
 
 def is_flax_state(box: type | None, ancestors: Iterable[type]) -> bool:
-    """In Flax NNX only a `Param` is a parameter: no other `Variable`, and no bare array."""
+    """Whether a leaf is in a `Variable` other than a `Param`, or is bare in an NNX module."""
     if box is not None:
         return "Param" not in class_names(box, "flax")
     return any("Module" in class_names(cls, "flax.nnx") for cls in ancestors)
@@ -32,12 +32,12 @@ def is_non_trainable(cls: type) -> bool:
 
 
 def only_wraps(cls: type) -> bool:
-    """Whether a layer uses what such a node holds as if the node were not there."""
+    """Whether the class only wraps an array, which belongs to the layer around the wrapper."""
     return is_non_trainable(cls) or "AxisMetadata" in class_names(cls, "flax")
 
 
 def shared_variables(tree: PyTree) -> dict[str, str]:
-    """For each further place of an NNX `Variable` that is in several, the path of its first."""
+    """For an NNX `Variable` that is in several places, map each later path to the first one."""
     first_paths, shared = {}, {}
     for keys, node in jtu.tree_leaves_with_path(tree, is_variable):
         path = jtu.keystr(keys)
@@ -47,7 +47,7 @@ def shared_variables(tree: PyTree) -> dict[str, str]:
 
 
 def with_sharing(tree: PyTree, shared: Mapping[str, str]) -> PyTree:
-    """Undo what flattening does to `shared_variables`, which is to make a copy for each place."""
+    """Make `shared_variables` shared again, since unflattening makes a copy for each place."""
     pairs, treedef = jax.tree.flatten_with_path(tree, is_variable)
     nodes = {jtu.keystr(keys): node for keys, node in pairs}
     return treedef.unflatten([nodes.get(shared.get(path, path), x) for path, x in nodes.items()])

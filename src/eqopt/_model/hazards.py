@@ -16,7 +16,7 @@ _DEEPEST = 6  # how many objects deep to look for hidden arrays
 
 
 def check_model(model: Flat, layout: Layout) -> None:
-    """Raise if some of the model's weights would silently not train, or train apart."""
+    """Raise an error if some weights would silently not train, or tied ones would drift apart."""
     leaves = {site.name: leaf for site, leaf in model if site.use is Use.PARAMETER}
     check_no_hidden_arrays(leaves, "trained", is_inexact_array)
     has_integers = any(is_whole(leaf) or type(leaf) is int for leaf in leaves.values())
@@ -31,7 +31,7 @@ def check_model(model: Flat, layout: Layout) -> None:
 def check_no_hidden_arrays(
     leaves: Mapping[str, object], verb: str, is_wanted: Callable[[object], bool] = is_array
 ) -> None:
-    """JAX takes an object that is no PyTree for a single leaf, whatever arrays it holds."""
+    """JAX treats an object that is not a PyTree as a single leaf, whatever arrays it holds."""
     for name, leaf in leaves.items():
         if _hides_arrays(leaf, is_wanted):
             raise TypeError(
@@ -42,18 +42,20 @@ def check_no_hidden_arrays(
             )
 
 
-def explain_absence(model: Flat) -> None:
-    """An empty tree is fine, but not one whose parameters are out of sight."""
+def check_nothing_was_meant_to_train(model: Flat) -> None:
+    """Raise an error if a tree without parameters holds arrays that were meant to train."""
     if any(site.holder == 0 for site, _ in model):
         raise TypeError(
-            "An optimizer has no parameters of its own. Use its state, or name the "
-            "values to train: init(opt, trainable='learning_rate')."
+            "init was given an optimizer in place of a model, and an optimizer has no parameters "
+            "of its own. To train its hyperparameters, name them, as in "
+            "init(opt, trainable='learning_rate')."
         )
     check_no_hidden_arrays({site.name: leaf for site, leaf in model}, "trained", is_inexact_array)
     if state := [x.name for x, leaf in model if x.use is Use.STATE and is_inexact_array(leaf)]:
         raise TypeError(
-            f"There is nothing to train, because only an nnx.Param trains by itself, and "
-            f"{some(state)} are not. Name what should train: init(model, trainable={state[0]!r})."
+            "There is nothing to train, because only an nnx.Param trains by default, and the model "
+            f"holds only {some(state)}. Name what should train, as in "
+            f"init(model, trainable={state[0]!r})."
         )
 
 
@@ -65,11 +67,12 @@ def _check_no_ties(leaves: Mapping[str, object]) -> None:
         if is_array(leaf) and leaf.ndim > 1 and has_values:
             names_by_identity[id(leaf)].append(name)
     for names in names_by_identity.values():
-        # A constant matrix, such as one jnp.zeros used twice, is only a way to start.
+        # A constant matrix, such as one jnp.zeros used twice, is just an initial value.
         if len(names) > 1 and not _is_constant(leaves[names[0]]):
             raise ValueError(
-                f"{some(names)} are one array, but would be trained apart. Tie them with "
-                "eqx.nn.Shared, or give each a copy, jnp.copy(x), if they only start alike."
+                f"{some(names)} are one array, but would be trained separately and drift apart. "
+                "Tie them with eqx.nn.Shared. If they are only meant to start with the same "
+                "values, give each its own copy with jnp.copy(x)."
             )
 
 

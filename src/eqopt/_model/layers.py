@@ -10,17 +10,18 @@ from .foreign import class_names, is_flax_state, is_variable
 
 
 class Owner(NamedTuple):
-    """What a layer says of one of its arrays.
+    """What the class of a layer shows about one of its arrays.
 
     Attributes:
         role: What the array does.
         rank: The array's rank in a single layer, if that is fixed. Further axes are a stack.
         layer: The name of the layer's class, or `None` if no known layer owns the array.
         groups: The number of groups of a convolution.
-        follows_neighbours: It has no fixed rank, but is stacked like the layers near it.
-        output_axes: For a matrix: which of a single layer's axes are outputs.
-        is_by_name: Only the keys of a dict tell the layer, so nothing says if it is stacked.
-        is_dense: It has several input axes, but is no convolution.
+        follows_neighbours: Whether it has no fixed rank, and is taken to have the same stack axes
+            as the layers near it.
+        output_axes: For a matrix, which of a single layer's axes are outputs.
+        is_by_name: Whether the layer was recognised only by the keys of a dict, as in Flax linen.
+        is_dense: Whether it has several input axes, but is not a convolution.
     """
 
     role: Role
@@ -32,13 +33,17 @@ class Owner(NamedTuple):
     is_by_name: bool = False
     is_dense: bool = False
 
-    def at(self, shape: tuple[int, ...]) -> "Owner":
-        """What it says of an array of this shape. A name explains no array of an unusual rank."""
+    def for_shape(self, shape: tuple[int, ...]) -> "Owner":
+        """Itself, or `NO_OWNER` if it goes by a key and the rank is not the usual one.
+
+        A `kernel` of rank 3, for example, may be a convolution or a stack of dense layers.
+        """
         if self.is_by_name and len(shape) != self.rank:
             return NO_OWNER
         return self
 
     def axes(self, shape: tuple[int, ...]) -> Axes:
+        """The axes of an array of this shape. Without a known rank, a matrix has unknown axes."""
         everything = tuple(range(len(shape)))
         if self.rank is None or self.rank > len(shape):
             if len(shape) < 2:
@@ -62,7 +67,7 @@ NO_OWNER = Owner(Role.OTHER, None)
 
 
 def owner(layer: object, field: str) -> Owner:
-    """What `layer` says of the array in this field."""
+    """What is known about the array that `layer` holds in this field."""
     if isinstance(layer, Mapping):
         return _linen_owner(layer, field)
     if class_names(type(layer), "flax.nnx"):
@@ -106,7 +111,8 @@ def _equinox_class(layer: object) -> str:
 
 
 _KERNEL = Owner(Role.MATRIX, 2, output_axes=(-1,))
-_BIAS, _NORM = Owner(Role.BIAS, 1), Owner(Role.NORM, 1)
+_BIAS = Owner(Role.BIAS, 1)
+_NORM = Owner(Role.NORM, 1)
 _NNX_NORMS = "BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"
 
 
@@ -154,10 +160,12 @@ def _linen_owner(layer: Mapping, field: str) -> Owner:
     """Flax linen keeps a layer's parameters in a dict, and so does an NNX `State`."""
     if field not in ("kernel", "bias", "scale", "embedding"):
         return NO_OWNER
-    keys = [str(key) for key, x in layer.items() if not _is_no_parameter(x)]
+    keys = [str(key) for key, x in layer.items() if not _is_not_a_parameter(x)]
     found = _LINEN_LAYERS.get(tuple(sorted(keys)), {}).get(field)
-    return NO_OWNER if found is None else found._replace(layer="linen", is_by_name=True)
+    if found is None:
+        return NO_OWNER
+    return found._replace(layer="linen", is_by_name=True)
 
 
-def _is_no_parameter(entry: object) -> bool:
+def _is_not_a_parameter(entry: object) -> bool:
     return entry is None or (is_variable(entry) and is_flax_state(type(entry), ()))

@@ -16,14 +16,16 @@ from .paths import Flat, Site, Structure, Use
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """A model as one optimizer sees it. This is static data, which jit compares on each call.
+    """The parameters of a model, and those among them that one optimizer updates.
+
+    This is static data, which jit compares on each call.
 
     Attributes:
         parameters: All the model's parameters, by name and in the model's order.
         trainable: Those that this optimizer updates.
         constants: The paths of the Python floats that modules hold, which do not train.
         passive: The names of the arrays that are state, such as batch statistics.
-        aliases: For each further name of a shared Flax `Variable`, the name of the parameter.
+        aliases: For a Flax `Variable` in several places, its first name under each later name.
     """
 
     parameters: dict[str, Parameter]
@@ -65,7 +67,7 @@ class Layout:
         return found
 
     def read_gradients(self, tree: Flat) -> Named:
-        """As `read`. `jax.grad` gives a shared parameter a share of its gradient in each place."""
+        """As `read`, but sums the gradients that `jax.grad` gives each place of a shared array."""
         found = self.read(tree)
         for position, name in _places(self, tree.structure).repeats:
             if is_numeric(tree.leaves[position]):
@@ -91,7 +93,7 @@ class Layout:
         return tree.treedef.unflatten(leaves)
 
     def paths_of(self, structure: Structure, names: Collection[str]) -> set[str]:
-        """Every place of these parameters."""
+        """The paths of these parameters, including every place of one that is shared."""
         places = _places(self, structure)
         positions = [at for at, name in places.known + places.aliases if name in names]
         return {structure.sites[position].path for position in positions}
@@ -110,12 +112,12 @@ class Layout:
 
 
 class _Places(NamedTuple):
-    """Positions among a tree's leaves, each with a name."""
+    """Lists of `(position, name)` pairs, where the position is that of a leaf in a tree."""
 
     known: list[tuple[int, str]]  # where `init` saw a parameter
     unknown: list[tuple[int, str]]  # where a floating-point leaf would be a new parameter
-    aliases: list[tuple[int, str]]  # the further places of shared parameters
-    repeats: list[tuple[int, str]]  # those of them whose parameter has an earlier place here
+    aliases: list[tuple[int, str]]  # the later places of shared parameters
+    repeats: list[tuple[int, str]]  # the aliases whose parameter also has an earlier place here
 
 
 def _written(tree: Flat, places: list[tuple[int, str]], named: Mapping[str, object]) -> list:
@@ -150,6 +152,7 @@ def _places(layout: Layout, structure: Structure) -> _Places:
 
 
 def _passes_through(layout: Layout, site: Site) -> bool:
+    """Whether `step` returns this leaf as it is, even if it is a floating-point one."""
     if site.use is not Use.PARAMETER:
         return True
     return site.path in layout.constants or site.name in layout.passive

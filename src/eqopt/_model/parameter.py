@@ -9,7 +9,7 @@ from .axes import Axes, Role
 
 
 class Source(enum.Enum):
-    """What told eqopt a parameter's role."""
+    """Where a parameter's role came from."""
 
     DECLARATION = "declaration"
     LAYER = "layer"
@@ -19,18 +19,23 @@ class Source(enum.Enum):
 class Parameter(NamedTuple):
     """What `init` found out about one array of the model.
 
+    A `Where` selector is given one for each array, and a wrapper finds them in `ctx.parameters`.
+
     Attributes:
         path: Its place in the tree, such as `.layers[0].weight`.
         dtype: Its dtype in the model.
-        role: What it does in its layer.
+        role: What it does in the model.
         axes: Its shape, and what each axis means.
-        source: Where the role came from, or `None` if the array is undeclared.
+        source: Where the role came from, or `None` if the array is undeclared. It is an enum,
+            whose `value` is `"declaration"`, `"layer"` or `"trace"`.
         layer: The name of the layer class that owns it, if one does.
         frozen: Whether it is frozen for the whole optimizer, rather than just outside one group.
-        domain: The values that it may take, if it is another optimizer's hyperparameter.
+            It is still false while `init` applies its own arguments, such as `frozen=`.
+        domain: If it is a hyperparameter of another optimizer, the range that each step clips it
+            to. Otherwise `None`.
         is_tied: Whether the trace showed that it is both an embedding table and the output layer.
         may_decay: False if the trace showed that it is read only through `stop_gradient`.
-        is_locked: The model itself says that it never trains, as `paramax.NonTrainable` does.
+        is_locked: Whether the model itself says that it never trains, with `paramax.NonTrainable`.
     """
 
     path: str
@@ -47,13 +52,5 @@ class Parameter(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array."""
         return self.axes.shape
-
-    def could_be(self, role: Role) -> bool:
-        """Whether it is undeclared, and has the rank of an array with this role."""
-        if self.source is not None:
-            return False
-        rank = len(self.axes.layer)
-        if role in (Role.BIAS, Role.NORM):
-            return rank == 1
-        return rank > 1 and role is not Role.OTHER

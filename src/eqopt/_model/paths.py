@@ -1,4 +1,4 @@
-"""Flatten a user's tree once, and know where each of its leaves sits."""
+"""Flatten a user's tree, and record where each of its leaves sits in it."""
 
 import collections
 import dataclasses
@@ -17,41 +17,54 @@ from . import foreign, layers
 
 
 class Use(enum.Enum):
-    """What a leaf is for, as far as its place tells. Only the first trains by default."""
+    """What a leaf is for, judging by its place in the tree. Only a parameter trains by default."""
 
     PARAMETER = enum.auto()
     SETTING = enum.auto()  # a hyperparameter of an optimizer or schedule that the model holds
     STATE = enum.auto()  # such an optimizer's state, or what a Flax module holds outside a `Param`
-    BUFFER = enum.auto()  # never trains
+    BUFFER = enum.auto()  # it never trains, like an `eqx.nn.State` or the rate of a `Dropout`
 
 
 class Site(NamedTuple):
-    """The place of one leaf."""
+    """The place of one leaf in a tree.
 
-    name: str  # layers.0.weight
-    path: str  # .layers[0].weight, which also tells a dict key from an attribute
+    Attributes:
+        name: What the user calls it, such as `layers.0.weight`.
+        path: Its path, such as `.layers[0].weight`, which also tells a dict key from an attribute.
+        keys: The parts of its name.
+        ancestors: The classes of the nodes above it, from the root down. `ancestors[i]` is the one
+            that has `keys[i]`.
+        holder: If it lies in an optimizer or a schedule, the depth of the outermost of those.
+        box: The class of the Flax `Variable` around it, if there is one.
+        use: What it is for.
+        owner: What the layer that holds it shows about it.
+        domain: If it is a hyperparameter, the values that it may take.
+    """
+
+    name: str
+    path: str
     keys: tuple[str, ...]
-    ancestors: tuple[type, ...]  # from the root down; ancestors[i] holds keys[i]
-    holder: int | None  # the depth of the outermost eqopt object above it
-    box: type | None  # the Flax variable around it
+    ancestors: tuple[type, ...]
+    holder: int | None
+    box: type | None
     use: Use
     owner: layers.Owner
-    domain: Any  # the values that it may take, if it is a hyperparameter
+    domain: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Structure:
-    """All that follows from a tree's structure alone."""
+    """Everything that follows from a tree's structure alone, so that it can be cached."""
 
     treedef: Any
     sites: tuple[Site, ...]
-    positions: dict[str, int]  # by path
+    positions: dict[str, int]  # the position of each leaf, by its path
     has_modules: bool
     has_numeric_keys: bool
 
 
 class Flat:
-    """A tree taken apart. Iterating gives each leaf with its site."""
+    """A flattened tree. Iterating over it gives a `(site, leaf)` pair for each leaf."""
 
     def __init__(self, tree: PyTree):
         self.tree = tree
@@ -88,14 +101,14 @@ def unique_names(paths: list[jtu.KeyPath], root: str) -> list[str]:
 
 
 def _cached_structure(tree: PyTree, treedef: object) -> Structure:
-    # The structure is read from the tree itself, since some classes cannot be built around
-    # placeholders. So the cache holds a dict, which the first tree of each kind fills.
+    # The structure has to be read from a real tree, because some classes cannot be rebuilt around
+    # placeholders. The cache therefore holds a dict for each treedef, which the first tree fills.
     known = _structures(treedef)
     if None not in known:
         known[None] = _structure(tree, treedef)
     if not known[None].has_numeric_keys:
         return known[None]
-    # The keys 1, 1.0 and True make equal treedefs, but other names.
+    # The keys 1, 1.0 and True make equal treedefs, but different names.
     spelling = str(treedef)
     if spelling not in known:
         known[spelling] = _structure(tree, treedef)
@@ -128,6 +141,7 @@ def _structure(tree: PyTree, treedef: object) -> Structure:
 
 
 def _places(node: object, place: _Place) -> Iterator[_Place]:
+    """The place of each leaf under a node, found by flattening one level at a time."""
     for key, child in jtu.tree_leaves_with_path(node, lambda x: x is not node):
         if not key:
             yield place
@@ -146,13 +160,13 @@ def _site(name: str, place: _Place) -> Site:
         if not foreign.only_wraps(type(node)):
             layer, field = node, key
 
-    # eqopt's own classes are defined in a later layer, so they are known by a mark.
+    # eqopt's own classes are defined in a later layer, so they are recognised by an attribute.
     ours = [depth for depth, cls in enumerate(classes) if hasattr(cls, "_eqopt_kind")]
     our_fields = [classes[depth].__dataclass_fields__.get(keys[depth]) for depth in ours]
-    holder, domain = None, None
-    if ours:
-        holder = ours[0]
-        domain = our_fields[-1] and our_fields[-1].metadata.get("domain")
+    holder = ours[0] if ours else None
+    domain = None
+    if our_fields and our_fields[-1] is not None:
+        domain = our_fields[-1].metadata.get("domain")
 
     is_equinox_state = any(issubclass(cls, eqx.nn.StateIndex | eqx.nn.State) for cls in classes)
     is_dropout_rate = isinstance(layer, eqx.nn.Dropout) and field == "p"

@@ -1,7 +1,7 @@
 """Find a model's parameters, say what each one is, and decide which of them train."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +9,17 @@ import numpy as np
 from .._math import Tree, dtype_of, is_python_float, show
 from . import foreign
 from .axes import UNKNOWN, Axes, Role, parse_axes
-from .hazards import explain_absence
+from .catalogue import Catalogue
+from .hazards import check_nothing_was_meant_to_train
 from .layers import Owner
 from .layout import Layout
 from .parameter import Parameter, Source
 from .paths import Flat, Site, Use
-from .selectors import Catalogue, Selector, as_pairs
+from .selectors import Selector, as_pairs
 from .trace import Reading, read_trace
 
-# A declared role brings the axes of the Equinox layer that has it. A matrix has no such default.
+# An array of which only the role is declared has this rank, and any further axes are a stack.
+# A matrix has no such default, because it may be stored either way round.
 _RANKS = {Role.EMBEDDING: 2, Role.BIAS: 1, Role.NORM: 1}
 
 
@@ -33,39 +35,48 @@ class Declarations(NamedTuple):
 
 def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
     """The model's layout, and a catalogue of its parameters for selectors to pick from."""
-    sites, shapes, found = {}, {}, {}
     aliases = _aliases(model)
+    sites, leaves = {}, {}
     for site, leaf in model:
         if model.is_floating(leaf) and site.use is not Use.BUFFER and site.name not in aliases:
-            sites[site.name] = site
-            shapes[site.name] = tuple(np.shape(leaf))
-    for site, leaf in model:
-        if site.name in sites:
-            found[site.name] = _as_its_layer_says(site, dtype_of(leaf), sites, shapes)
-    # Other arrays, such as the hyperparameters of a held optimizer, train only if asked for.
+            sites[site.name], leaves[site.name] = site, leaf
+    # Other arrays, such as the hyperparameters of a held optimizer, train only if they are named.
     usual = {name for name, site in sites.items() if site.use is Use.PARAMETER}
 
-    by_layers = found
+    by_layers = _read_from_layers(sites, leaves)
+    found = dict(by_layers)
     if declared.trace is not None:
         traced = {name: x for name, x in found.items() if name in usual}
-        whole = Layout(traced, traced, frozenset(), frozenset(), aliases)
-        found = dict(found)
-        for name, reading in read_trace(declared.trace, model, whole).items():
+        layout = Layout(traced, traced, frozenset(), frozenset(), aliases)
+        for name, reading in read_trace(declared.trace, model, layout).items():
             found[name] = _as_traced(found[name], reading, sites[name].owner)
     found = _as_declared(found, by_layers, Catalogue(model, found), declared)
 
-    chosen = usual
-    if declared.trainable is not None:
-        selection = Catalogue(model, found).select(declared.trainable, "trainable", bool(usual))
-        chosen = selection.names
-    found = {name: x for name, x in found.items() if name in usual or name in chosen}
-    if not found:
-        explain_absence(model)
-    catalogue = Catalogue(model, found)
-    chosen = chosen - catalogue.select(declared.frozen, "frozen").names
-    chosen = {name for name in chosen if not found[name].is_locked}
+    parameters = _with_frozen_marked(model, found, usual, declared)
+    return _layout(model, parameters, sites, aliases), Catalogue(model, parameters)
 
-    parameters = {name: x._replace(frozen=name not in chosen) for name, x in found.items()}
+
+def _with_frozen_marked(
+    model: Flat, found: dict[str, Parameter], usual: Set[str], declared: Declarations
+) -> dict[str, Parameter]:
+    """The `usual` parameters and any others that `trainable=` names, with `frozen` filled in."""
+    trainable = usual
+    if declared.trainable is not None:
+        catalogue = Catalogue(model, found)
+        trainable = catalogue.select(declared.trainable, "trainable", required=bool(usual))
+    parameters = {name: x for name, x in found.items() if name in usual or name in trainable}
+    if not parameters:
+        check_nothing_was_meant_to_train(model)
+    frozen = Catalogue(model, parameters).select(declared.frozen, "frozen")
+    for name, parameter in parameters.items():
+        if name in frozen or name not in trainable or parameter.is_locked:
+            parameters[name] = parameter._replace(frozen=True)
+    return parameters
+
+
+def _layout(
+    model: Flat, parameters: dict[str, Parameter], sites: dict[str, Site], aliases: dict[str, str]
+) -> Layout:
     constants, passive = set(), set()
     for site, leaf in model:
         if site.name in parameters:
@@ -74,35 +85,68 @@ def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
             constants.add(site.path)
         if site.use is Use.STATE and site.name in sites:
             passive.add(site.name)
+    trainable = {name: x for name, x in parameters.items() if not x.frozen}
     aliases = {alias: name for alias, name in aliases.items() if name in parameters}
-    layout = Layout(parameters, parameters, frozenset(constants), frozenset(passive), aliases)
-    return layout.restricted_to(chosen), catalogue
+    return Layout(parameters, trainable, frozenset(constants), frozenset(passive), aliases)
 
 
 def _aliases(model: Flat) -> dict[str, str]:
-    """For each further name of a Flax `Variable` that is in several places, its first name."""
+    """For a Flax `Variable` that is in several places, map each later name to the first one."""
     names = {site.path: site.name for site in model.structure.sites if site.box is not None}
     shared = foreign.shared_variables(model.tree) if names else {}
     return {names[path]: names[first] for path, first in shared.items() if path in names}
 
 
-def _as_its_layer_says(
-    site: Site, dtype: Any, sites: dict[str, Site], shapes: dict[str, tuple[int, ...]]
-) -> Parameter:
-    shape = shapes[site.name]
-    owner = site.owner.at(shape)
-    if owner.follows_neighbours:
-        owner = owner._replace(rank=len(shape) - _stack_depth_nearby(site, sites, shapes))
-    source = None if owner.layer is None else Source.LAYER
-    parameter = Parameter(site.path, np.dtype(dtype), owner.role, owner.axes(shape), source)
-    is_locked = any(map(foreign.is_non_trainable, site.ancestors))
-    return parameter._replace(layer=owner.layer, domain=site.domain, is_locked=is_locked)
+def _read_from_layers(sites: dict[str, Site], leaves: dict[str, Any]) -> dict[str, Parameter]:
+    """Each array with the role and axes that the class of its layer gives it."""
+    parameters = {}
+    owners = {name: site.owner.for_shape(np.shape(leaves[name])) for name, site in sites.items()}
+    for name, site in sites.items():
+        owner = owners[name]
+        parameters[name] = Parameter(
+            site.path,
+            np.dtype(dtype_of(leaves[name])),
+            owner.role,
+            owner.axes(tuple(np.shape(leaves[name]))),
+            source=None if owner.layer is None else Source.LAYER,
+            layer=owner.layer,
+            domain=site.domain,
+            is_locked=any(map(foreign.is_non_trainable, site.ancestors)),
+        )
+
+    followers = [name for name, owner in owners.items() if owner.follows_neighbours]
+    if not followers:
+        return parameters
+    # For each subtree, by its keys, the axes of its first array whose layer has a fixed rank.
+    examples: dict[tuple[str, ...], Axes] = {}
+    for name, site in sites.items():
+        if owners[name].rank is not None:
+            for depth in range(len(site.keys)):
+                examples.setdefault(site.keys[:depth], parameters[name].axes)
+    for name in followers:
+        shape = parameters[name].shape
+        rank = len(shape) - _stack_depth_nearby(sites[name], shape, examples)
+        axes = owners[name]._replace(rank=rank).axes(shape)
+        parameters[name] = parameters[name]._replace(axes=axes)
+    return parameters
+
+
+def _stack_depth_nearby(
+    site: Site, shape: tuple[int, ...], examples: dict[tuple[str, ...], Axes]
+) -> int:
+    """The number of stack axes of an array whose layer has no fixed rank, such as `PReLU`."""
+    for depth in reversed(range(len(site.keys))):
+        nearest = examples.get(site.keys[:depth])
+        if nearest is not None:
+            count = len(nearest.stack)
+            return count if shape[:count] == nearest.shape[:count] else 0
+    return len(shape)
 
 
 def _as_traced(parameter: Parameter, reading: Reading, owner: Owner) -> Parameter:
-    """A layer's type overrides the trace, which adds only the head, stack axes and splits."""
+    """Apply the trace. To an array of a known layer it adds only `HEAD`, stack axes and splits."""
     role, source = parameter.role, parameter.source
-    if source is None or (owner.is_by_name and _belies(reading, parameter)):
+    if source is None or (owner.is_by_name and _contradicts(reading, parameter)):
         role, axes, source = reading.role, reading.axes, Source.TRACE
     else:
         axes = _refined(parameter.axes, reading.axes)
@@ -116,8 +160,8 @@ def _as_traced(parameter: Parameter, reading: Reading, owner: Owner) -> Paramete
     )
 
 
-def _belies(reading: Reading, parameter: Parameter) -> bool:
-    """Whether the trace shows that an array with the name of a Flax parameter is none."""
+def _contradicts(reading: Reading, parameter: Parameter) -> bool:
+    """Whether the trace shows that an array is not what its key, such as `scale`, suggests."""
     if not reading.has_gradient:
         return False
     if parameter.role is Role.NORM:
@@ -137,24 +181,6 @@ def _refined(axes: Axes, traced: Axes) -> Axes:
     if traced.splits and is_split_alike and axes.inputs and axes.groups == 1:
         return dataclasses.replace(axes, splits=traced.splits)
     return axes
-
-
-def _stack_depth_nearby(
-    site: Site, sites: dict[str, Site], shapes: dict[str, tuple[int, ...]]
-) -> int:
-    """The number of stack axes of an array whose layer has no fixed rank, such as `PReLU`."""
-    shape = shapes[site.name]
-    ranked = [x for x in sites.values() if x.owner.at(shapes[x.name]).rank is not None]
-    if not ranked:
-        return len(shape)
-    nearest = max(ranked, key=lambda other: _shared_depth(other, site))
-    depth = len(nearest.owner.axes(shapes[nearest.name]).stack)
-    is_stacked_alike = shape[:depth] == shapes[nearest.name][:depth]
-    return depth if is_stacked_alike else 0
-
-
-def _shared_depth(a: Site, b: Site) -> int:
-    return sum(a.keys[:depth] == b.keys[:depth] for depth in range(1, len(a.keys)))
 
 
 def _as_declared(

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from ... import _kernel
 from ..._math import Named, Tree, is_array, own_copy, show
+from ..._model.catalogue import Catalogue
 from ..._model.hazards import check_model
 from ..._model.layout import Layout
 from ..._model.paths import Flat
-from ..._model.selectors import Catalogue
 from ..._model.survey import Declarations, survey
 from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import (

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._math import Tree, is_inexact, own_copy, placed_like
+from ..._model.catalogue import Catalogue
 from ..._model.paths import Flat
-from ..._model.selectors import Catalogue
 from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import altered, arguments, is_labelled, is_selector, is_static, label_of
 from ..._protocol.hyper import FunctionSchedule

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from .evidence import Evidence, Use
+from .evidence import Evidence, Usage
 from .spans import Dim, Fact
 from .values import How, Pick, Side
 
@@ -22,7 +22,7 @@ class UsedArray:
 
     __slots__ = ("batch", "dims", "gone", "inputs", "long", "name", "outputs", "shape")
 
-    def __init__(self, use: Use, evidence: Evidence):
+    def __init__(self, use: Usage, evidence: Evidence):
         self.name = use.view.name
         self.shape = evidence.shapes[self.name]
         self.dims = [dim.root for dim in evidence.dims[self.name]]
@@ -51,7 +51,7 @@ class Dimensions:
         batch_sizes: The lengths of the batch axes of matrices.
     """
 
-    def __init__(self, evidence: Evidence, arrays: Mapping[Use, UsedArray]):
+    def __init__(self, evidence: Evidence, arrays: Mapping[Usage, UsedArray]):
         self._evidence = evidence
         self.features: set[Dim] = set()
         self.widths: set[Dim] = set()
@@ -95,7 +95,7 @@ class Dimensions:
             return True
         return dim in self._expanded and array.shape[axis] in self._stack_sizes
 
-    def is_router(self, use: Use, array: UsedArray, outputs: list[int]) -> bool:
+    def is_router(self, use: Usage, array: UsedArray, outputs: list[int]) -> bool:
         """Whether a matrix's outputs are scores to choose by, and not features for a later one."""
         if not use.product & self._evidence.routers:
             return False
@@ -115,7 +115,7 @@ class Dimensions:
 
         return not outputs or any(map(holds_scores, outputs))
 
-    def _learn_features(self, use: Use, array: UsedArray) -> None:
+    def _learn_features(self, use: Usage, array: UsedArray) -> None:
         inputs = [array.dims[axis] for axis in array.inputs]
         self._contracted.update(inputs)
         if use.groups is None:
@@ -135,7 +135,7 @@ class Dimensions:
             if is_gated or array.has(axis, Fact.SOFTMAX):
                 self._gates.add(array.dims[axis])
 
-    def _learn_experts(self, use: Use, array: UsedArray) -> None:
+    def _learn_experts(self, use: Usage, array: UsedArray) -> None:
         """Experts lie along an axis that a matrix can do without, and that a router picks from."""
         if use.how is not How.CONTRACTED:
             return
@@ -155,7 +155,7 @@ class Dimensions:
     def _add_stack_index(self, pick: Pick) -> None:
         self._stack_indices[pick.size] = self._stack_indices.get(pick.size, 0) | pick.sources
 
-    def _learn_members(self, use: Use, array: UsedArray) -> None:
+    def _learn_members(self, use: Usage, array: UsedArray) -> None:
         """Tell an ensemble's `(members, in, out)`, on one input, from `(heads, in, out)`."""
         inputs, outputs = array.inputs, array.outputs
         if not inputs or not outputs or not outputs[0] < inputs[0] < outputs[-1]:

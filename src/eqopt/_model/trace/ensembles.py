@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterable, Mapping
 
 from ..axes import Role
-from .evidence import Evidence, Use
+from .evidence import Evidence, Usage
 from .graph import Graph, Node
 from .lookahead import PRODUCTS, Lookahead
 from .readings import Reading
@@ -78,7 +78,7 @@ def _could_be_stacked(readings: Mapping[str, Reading], evidence: Evidence) -> bo
     return found
 
 
-def _is_mapped_against_shared_data(use: Use, evidence: Evidence) -> bool:
+def _is_mapped_against_shared_data(use: Usage, evidence: Evidence) -> bool:
     """In an elementwise step `vmap` puts its axis first, and broadcasts unmapped data along it."""
     if use.step.name not in _ELEMENTWISE or use.step.params.get("dimension") == 0:
         return False

@@ -21,7 +21,7 @@ class Strength(enum.IntEnum):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Use:
+class Usage:
     """One step at which a parameter meets the data.
 
     Attributes:
@@ -86,7 +86,7 @@ class Evidence:
         self.dims = {name: [Dim() for _ in shape] for name, shape in shapes.items()}
         self.values: dict[Node, Value] = {}
         self.histories: dict[Node, History] = {}
-        self.uses: dict[str, list[Use]] = collections.defaultdict(list)
+        self.uses: dict[str, list[Usage]] = collections.defaultdict(list)
         self.cuts: dict[tuple[str, int], set[tuple[Fraction, Fraction]]] = {}
         self.rejoined: set[tuple[str, int]] = set()
         self.ranked: list[Dim] = []

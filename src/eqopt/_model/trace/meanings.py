@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..axes import Role
 from .dimensions import Dimensions, UsedArray, with_wholes
-from .evidence import Evidence, Use
+from .evidence import Evidence, Usage
 from .spans import Dim, Fact, labels
 from .values import How, Side
 
@@ -22,12 +22,12 @@ class Meaning(NamedTuple):
 class Meanings:
     """Explains each of `uses` in the light of all the others."""
 
-    def __init__(self, evidence: Evidence, uses: Iterable[Use]):
+    def __init__(self, evidence: Evidence, uses: Iterable[Usage]):
         self._evidence = evidence
         self._arrays = {use: UsedArray(use, evidence) for use in uses}
         self._dims = Dimensions(evidence, self._arrays)
 
-    def of(self, use: Use) -> Meaning | None:
+    def of(self, use: Usage) -> Meaning | None:
         """The meaning of a use, or `None` if it cannot be explained."""
         array = self._arrays[use]
         is_ambiguous = any(len(use.sides.get(axis, ())) > 1 for axis in array.long)
@@ -49,7 +49,7 @@ class Meanings:
             return self._spread(use, array)
         return self._beside_data(use, array, use.view.joined_by or use.how)
 
-    def is_head(self, use: Use, meaning: Meaning) -> bool:
+    def is_head(self, use: Usage, meaning: Meaning) -> bool:
         """Whether a use of a matrix is the model's last layer, or a router."""
         if use.product & self._evidence.heads:
             return True
@@ -57,7 +57,7 @@ class Meanings:
         outputs = [axis for axis in array.long if meaning.sides[axis] == "out"]
         return self._dims.is_router(use, array, outputs)
 
-    def _sides(self, use: Use, array: UsedArray) -> dict[int, Side] | None:
+    def _sides(self, use: Usage, array: UsedArray) -> dict[int, Side] | None:
         """The sides of a product or a lookup, corrected for the axes that turn out to be stacks."""
         sides: dict[int, Side] = {axis: min(found) for axis, found in use.sides.items()}
         sides |= _each(array.gone, "stack")
@@ -76,7 +76,7 @@ class Meanings:
                 return None
         return sides
 
-    def _stack_among(self, axes: list[int], side: Side, use: Use, array: UsedArray) -> list[int]:
+    def _stack_among(self, axes: list[int], side: Side, use: Usage, array: UsedArray) -> list[int]:
         """The stack axes among a matrix's inputs, or among its outputs."""
         experts = [axis for axis in axes if array.dims[axis] in self._dims.experts]
         if side == "out":
@@ -90,7 +90,7 @@ class Meanings:
             return [axis for axis in stack if axis not in experts]
         return stack
 
-    def _matrix(self, use: Use, array: UsedArray) -> Meaning | None:
+    def _matrix(self, use: Usage, array: UsedArray) -> Meaning | None:
         """A parameter in a matrix product or a convolution."""
         sides = self._sides(use, array)
         if sides is None:
@@ -121,7 +121,7 @@ class Meanings:
         # It is a vector that the data is projected on, which may be a head with one output.
         return Meaning(Role.MATRIX, _every_side(array, _each(own, "out"), otherwise="stack"))
 
-    def _table(self, use: Use, array: UsedArray) -> Meaning | None:
+    def _table(self, use: Usage, array: UsedArray) -> Meaning | None:
         """A parameter whose entries are looked up by an index."""
         sides = self._sides(use, array)
         if sides is None:
@@ -149,7 +149,7 @@ class Meanings:
         sides = _each(self._stack(array), "stack") | _each(rows, "in")
         return Meaning(Role.EMBEDDING, _every_side(array, sides, otherwise="out"))
 
-    def _spread(self, use: Use, array: UsedArray) -> Meaning | None:
+    def _spread(self, use: Usage, array: UsedArray) -> Meaning | None:
         """A vector that is multiplied by a mask. It is a token if it is then added to the data."""
         if use.then is How.MULTIPLIED:
             return self._beside_data(use, array, use.view.joined_by or How.MULTIPLIED)
@@ -157,7 +157,7 @@ class Meanings:
             return self._beside_data(use, array, How.JOINED)
         return self._without_inputs(Role.OTHER, array)
 
-    def _beside_data(self, use: Use, array: UsedArray, how: How) -> Meaning | None:
+    def _beside_data(self, use: Usage, array: UsedArray, how: How) -> Meaning | None:
         """A parameter that is added to the data, multiplied into it or concatenated with it."""
         assert use.data is not None
         own = features = self._own_axes(array)
@@ -186,7 +186,7 @@ class Meanings:
         sides = _each(stack, "stack") | _each(features, "out")
         return Meaning(Role.EMBEDDING, _every_side(array, sides, otherwise="in"))
 
-    def _features_of_table(self, use: Use, array: UsedArray, how: How) -> list[int]:
+    def _features_of_table(self, use: Usage, array: UsedArray, how: How) -> list[int]:
         """A table's feature axes, where the layer before it does not show them."""
         own = self._own_axes(array)
         if not own:
@@ -222,7 +222,7 @@ class Meanings:
         return Meaning(role, _every_side(array, stack, otherwise="out"))
 
 
-def _role_of_rows(use: Use, array: UsedArray, sides: Mapping[int, Side]) -> Role:
+def _role_of_rows(use: Usage, array: UsedArray, sides: Mapping[int, Side]) -> Role:
     """The role of vectors that were looked up, by what is done with them next."""
     if use.then is How.ADDED:
         return Role.BIAS

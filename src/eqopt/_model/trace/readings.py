@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ..axes import Axes, Role
-from .evidence import Evidence, Use
+from .evidence import Evidence, Usage
 from .meanings import Meaning, Meanings
 from .spans import Fact
 from .values import How, Side
@@ -53,19 +53,21 @@ def readings_from(evidence: Evidence) -> dict[str, Reading]:
     return {name: reading for name, reading in readings.items() if name not in doubtful}
 
 
-def _strongest(uses: list[Use]) -> list[Use]:
+def _strongest(uses: list[Usage]) -> list[Usage]:
     strength = max([use.strength for use in uses])
     return [use for use in uses if use.strength == strength]
 
 
-def _without_target_lookups(uses: list[Use], evidence: Evidence) -> list[Use]:
+def _without_target_lookups(uses: list[Usage], evidence: Evidence) -> list[Usage]:
     """A loss may look up the head's rows for its targets, which does not make it an embedding."""
     if not any(use.product & evidence.heads for use in uses):
         return uses
     return [use for use in uses if use.precedes_layer]
 
 
-def _reading(name: str, uses: list[Use], meanings: Meanings, evidence: Evidence) -> Reading | None:
+def _reading(
+    name: str, uses: list[Usage], meanings: Meanings, evidence: Evidence
+) -> Reading | None:
     """The one reading that fits all these uses, if there is one."""
     found = []
     for use in uses:

@@ -116,7 +116,7 @@ class Value(NamedTuple):
         spans: Its axes, where each span is labelled with its `Dim`.
         views: If it is a weight, the parameters that it is made of.
         outputs_of: The matrices whose outputs it holds. To split the array is to split those.
-        rows_of: The lookups whose rows it holds. Each is a `Use`, which records what is done with
+        rows_of: The lookups whose rows it holds. Each is a `Usage`, which records what is done with
             the rows next.
         features: The output dimensions of the last layer that it went through.
         is_normalised: Whether it is a square root, or has been scaled by one, as in a norm layer.

@@ -11,9 +11,10 @@ from jaxtyping import ArrayLike, PyTree
 from ..._math import Named, dtype_of, is_array, is_python_float, is_traced, show, some, widened
 from ..._math.bounds import Bounds, widest
 from ..._math.shapes import broadcasts_to
+from ..._model.catalogue import Catalogue
 from ..._model.layout import Layout
 from ..._model.paths import Flat, Site, Use
-from ..._model.selectors import Catalogue, as_pairs
+from ..._model.selectors import as_pairs
 from ...projections import Box
 
 IntervalLike: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..evidence import Evidence, Expansion, Strength, Use
+from ..evidence import Evidence, Expansion, Strength, Usage
 from ..graph import Step
 from ..lookahead import Lookahead
 from ..spans import Axis, Fact, labels, note
@@ -41,11 +41,11 @@ class Operation:
 
     def note_use(
         self, view: View, how: How, strength: Strength = Strength.CERTAIN, **details: Any
-    ) -> Use:
-        """Record that a parameter meets the data here. `details` are fields of the `Use`."""
+    ) -> Usage:
+        """Record that a parameter meets the data here. `details` are fields of the `Usage`."""
         if self.lookahead.has_gradient.isdisjoint(self.step.outputs):
             strength = min(strength, Strength.DOUBTFUL)
-        use = Use(self.step, view, view.overriding_use or how, strength, **details)
+        use = Usage(self.step, view, view.overriding_use or how, strength, **details)
         self.evidence.uses[view.name].append(use)
         return use
 
