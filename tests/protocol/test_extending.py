@@ -324,3 +324,23 @@ def test_a_whole_tree_rule_does_not_ignore_a_factor_on_one_learning_rate():
 
     with pytest.raises(TypeError, match="PolyakSGD takes one step for all parameters"):
         Halved(eqopt.PolyakSGD()).init(ONE).step(ONE, ONE, value=1.0)
+
+
+def test_a_transforms_constraint_holds_after_a_step():
+    class AtLeastHalf(eqopt.Scale):
+        def constrain(self, params, ctx):
+            return {name: jnp.maximum(x, 0.5) for name, x in params.items()}
+
+    p, _ = eqopt.Chain(AtLeastHalf(1.0), SGD(1.0)).init(ONE).step(ONE, ONE)
+    assert p == 0.5
+    with pytest.raises(TypeError, match="nothing may move them"):
+        eqopt.Chain(AtLeastHalf(1.0), eqopt.ScheduleFreeSGD(1.0))
+
+
+def test_a_transform_has_no_learning_rate_to_scale():
+    class Halved(eqopt.Scale):
+        def rate_factors(self, parameters):
+            return ONE / 2
+
+    with pytest.raises(TypeError, match="would have no effect"):
+        Halved(1.0)

@@ -38,6 +38,13 @@ class AbstractTransform(AbstractStateful, Generic[State]):
     _eqopt_kind = Kind.TRANSFORM
     _is_per_parameter = True
 
+    def __check_init__(self) -> None:
+        if overrides(self, "rate_factors"):
+            raise TypeError(
+                f"{type(self).__name__}.rate_factors would have no effect, because a transform has "
+                "no learning rate and no optimizer inside it. Subclass AbstractWrapper instead."
+            )
+
     @property
     def count(self) -> Count:
         """The number of gradients that it has transformed."""

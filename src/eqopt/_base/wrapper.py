@@ -116,12 +116,18 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
         params, wrapper, applied = checked_apply(self, returned, ctx.params, ctx.state_changes)
         if applied is None:
             applied = self._has_updated(wrapper, ctx)
-        if overrides(self, "constrain") or (self.moves_weights and having(self, "constrains")):
+        has_own_constraint = overrides(self, "constrain") or self._has_constraining_transform()
+        if has_own_constraint or (self.moves_weights and having(self, "constrains")):
             params = select(applied, ctx.constrain(self, params), params)
         return Outcome(params, wrapper, applied)
 
     def _implied_tags(self) -> set[Tag]:
         return {"moves_weights"} if self.moves_weights else set()
+
+    def _has_constraining_transform(self) -> bool:
+        """A transform returns no weights, so the wrapper that holds it applies its constraint."""
+        transforms = [x for x in children(self).values() if kind_of(x) is Kind.TRANSFORM]
+        return any(overrides(x, "constrain") for x in transforms)
 
     def _has_updated(self, new: Self, ctx: StepContext) -> Flag:
         """Whether an update was made, for an `apply` that did not say so itself."""
@@ -134,7 +140,7 @@ class AbstractWrapper(AbstractOptimizer, Generic[Inner, State]):
 
     def _refusals(self) -> Refusals:
         refusals = dict(_REFUSED_BY_ALL)
-        if self.moves_weights:
+        if self.moves_weights or self._has_constraining_transform():
             refusals |= _REFUSED_BY_MOVERS
         if "accumulates" in self.traits:
             refusals |= _REFUSED_BY_ACCUMULATORS
