@@ -39,10 +39,6 @@ class StateVariables:
         self.originals: list[Variable] = list(by_identity.values())
         self._number_in_each_place = [numbers[id(variable)] for variable in in_each_place]
 
-    def are_shared(self) -> bool:
-        """Whether the tree holds some variable in more than one place."""
-        return len(self.originals) < len(self._number_in_each_place)
-
     def read(self, tree: PyTree) -> list[Variable]:
         """The variable that `tree` holds for each number."""
         found = zip(self._number_in_each_place, _state_variables_in(tree), strict=True)
@@ -83,26 +79,32 @@ class StateVariables:
 
 
 def is_state_variable(node: object) -> bool:
+    """Whether it is a Flax variable other than a `Param`."""
     return is_variable(node) and is_flax_state(type(node), ancestors=())
 
 
 @functools.lru_cache(maxsize=256)
 def is_flax_model(model: Structure) -> bool:
+    """Whether the model holds any Flax variable."""
     return any(site.box is not None for site in model.sites)
-
-
-@functools.lru_cache(maxsize=256)
-def _has_state_variables(model: Structure) -> bool:
-    return any(site.box is not None and site.use is Use.STATE for site in model.sites)
 
 
 def write_model(layout: Layout, model: Flat, params: Named) -> PyTree:
     """The model with these parameters replaced. State variables that were shared stay shared."""
     new = layout.write(model, params)
-    if not _has_state_variables(model.structure):
+    # A shared variable gives the same array in each of its places, which is quick to rule out.
+    state_arrays = [model.leaves[position] for position in _state_positions(model.structure)]
+    if len(set(map(id, state_arrays))) == len(state_arrays):
         return new
     variables = StateVariables(model.tree)
-    return variables.write(new, variables.read(new)) if variables.are_shared() else new
+    return variables.write(new, variables.read(new))
+
+
+@functools.lru_cache(maxsize=256)
+def _state_positions(model: Structure) -> list[int]:
+    """The positions of the leaves that are held in state variables."""
+    sites = enumerate(model.sites)
+    return [position for position, site in sites if site.box is not None and site.use is Use.STATE]
 
 
 def _state_variables_in(tree: PyTree) -> list[Variable]:
