@@ -38,7 +38,7 @@ def check_optimizer(
         matrices_only: Test on matrices alone, for a rule like Muon.
         steps: How many steps it gets to bring each loss down to a hundredth.
         only: Run just these of `CHECKS`.
-        skip: Leave these out, such as `"complex"` for a rule that is real by nature.
+        skip: Leave these out, such as `"complex"` for a rule that is defined only for real numbers.
         progress: Show a bar with the name of the check that is running.
 
     Raises:
@@ -58,7 +58,8 @@ def check_optimizer(
     class_name = type(opt).__name__
     if isinstance(opt, AbstractTransform):
         opt = Chain(opt, SGD(0.05))
-        skip = [*skip, "converges"] if only is None else skip
+        if only is None:
+            skip = [*skip, "converges"]
     names = [name for name in (CHECKS if only is None else only) if name not in skip]
 
     suite, failures = Suite(opt, matrices_only, steps), {}
@@ -69,11 +70,12 @@ def check_optimizer(
         except Exception as error:
             failures[name] = error
     if failures:
-        reports = (
-            f"\n{name}: {getattr(suite, name).__doc__}\n    "
-            + "\n    ".join(str(error).strip().splitlines()[:8])
-            for name, error in failures.items()
-        )
-        raise AssertionError(
-            f"{class_name} fails {len(failures)} of the checks.\n" + "\n".join(reports)
-        ) from next(iter(failures.values()))
+        reports = [_report(name, error) for name, error in failures.items()]
+        message = "\n\n".join([f"{class_name} fails {len(failures)} of the checks.", *reports])
+        raise AssertionError(message) from next(iter(failures.values()))
+
+
+def _report(check: str, error: Exception) -> str:
+    """What a check demands, and the first lines of the error that it met."""
+    cause = str(error).strip().splitlines()[:8]
+    return "\n    ".join([f"{check}: {getattr(Suite, check).__doc__}", *cause])

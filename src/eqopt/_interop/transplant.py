@@ -1,4 +1,4 @@
-"""What the imports of another library's state share: put moments and counts into a stack."""
+"""Put another library's moments and counts into an optimizer. Both imports use this."""
 
 import operator
 from collections.abc import Collection
@@ -19,7 +19,7 @@ Ages = dict[tuple[str, str], int]
 
 
 def built_in(component: Component, known: Collection[str]) -> str | None:
-    """The nearest of these classes of ours that a component derives from."""
+    """The name of the nearest built-in class, out of `known`, that a component derives from."""
     for cls in type(component).__mro__:
         if cls.__module__.startswith("eqopt.") and cls.__name__ in known:
             return cls.__name__
@@ -28,7 +28,7 @@ def built_in(component: Component, known: Collection[str]) -> str | None:
 
 def in_running_order(opt: Component) -> list[tuple[str, Any]]:
     """The components of a single optimizer with their prefixes: transforms first, outside in."""
-    setup_of(opt)
+    setup_of(opt)  # raises if it is not initialised
     if np.shape(opt.count):
         raise TypeError("State moves in and out of one optimizer at a time, not a batch of them.")
 
@@ -63,7 +63,7 @@ def transplanted(
     Args:
         opt: The initialised optimizer.
         arrays: The new values, under keys of its `state_dict`.
-        ages: Slots that are not listed keep their age, so fresh ones stay fresh.
+        ages: The number of updates in each parameter's slots. Those not listed keep theirs.
         count: The count that schedules are to see.
         source: What to call the foreign state in a message.
     """

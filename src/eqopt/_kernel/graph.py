@@ -58,9 +58,8 @@ class Graph:
     def __init__(self, closed: Any):
         self.steps: list[Step] = []
         self._facts: dict[int, _Facts] = {}  # by the equation's id
-        self._shared: dict[
-            Any, Any
-        ] = {}  # constants, and scalars that each parameter computes anew
+        # Constants, and the scalars that every parameter would otherwise compute for itself.
+        self._shared: dict[Any, Any] = {}
         self.inputs = [Node(x.aval, is_scalar(x.aval)) for x in closed.jaxpr.invars]
         self.outputs = self._inline(closed, self.inputs, runs_once=False)
 

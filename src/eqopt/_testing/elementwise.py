@@ -1,4 +1,4 @@
-"""Hold a rule or a transform to its promise that entries are independent."""
+"""Check that a rule or a transform with `elementwise = True` treats each entry by itself."""
 
 from typing import Any, Self
 
@@ -14,10 +14,11 @@ from .._rules.classic.sgd import SGD
 from .._wrappers.composing.chain import Chain
 from .problem import STEPS, array, init, require_close
 
-_KEPT = np.indices((3, 4)).sum(0) % 2 == 0  # each row and column has entries of both kinds
+# A chessboard. One run scales the other entries, which must have no effect on these.
+_KEPT = np.indices((3, 4)).sum(0) % 2 == 0
 
 
-class _RateByRow(AbstractWrapper):
+class _LearningRateByRow(AbstractWrapper):
     moves_weights = False
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self]:
@@ -33,18 +34,20 @@ def check_elementwise(template: Any) -> None:
             rule: Any = component
             if isinstance(component, AbstractTransform):
                 rule = Chain(component, SGD(0.1))
-            _check(_RateByRow(rule), type(component).__name__)
+            _check(_LearningRateByRow(rule), type(component).__name__)
 
 
 def _check(template: Any, name: str) -> None:
+    def step(carry: tuple, grad: Array) -> tuple[tuple, None]:
+        params, opt = carry
+        return opt.step({"w": grad}, params), None
+
     @jax.jit
     def run(w: Array, grads: Array) -> Array:
         # A fresh row gives the parameter a count for each row.
         carry = Carry(init(template, {"w": w}), rows={"w": np.array([0, 1, -1])}, drop=True)
         start = {"w": w}, init(template, {"w": w}, carry=carry)
-        (params, opt), _ = jax.lax.scan(
-            lambda x, g: (x[1].step({"w": g}, x[0]), None), start, grads
-        )
+        (params, opt), _ = jax.lax.scan(step, start, grads)
         return opt.eval_params(params)["w"]
 
     w, grads = np.asarray(array(3, 4)), np.asarray(array(STEPS, 3, 4, seed=1))

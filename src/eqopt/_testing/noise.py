@@ -15,8 +15,8 @@ from jax.extend.core.primitives import random_bits_p
 from .._math import Named
 from .problem import STEPS, advance, array, init, require, train
 
-# Only a draw for each entry is noise. A coin, a sketch or the start of a power iteration
-# has another shape, and may well be shared.
+# Only a draw with a number for each entry counts as noise. A coin flip, a sketch or the start of
+# a power iteration has another shape, and parameters may share it.
 _SHAPE = (5, 7)
 _SIZE = math.prod(_SHAPE)
 _FIX = "Draw it with jax.random from leaf.key, or from ctx.leaf(self, name).key."
@@ -36,19 +36,26 @@ def check_noise(template: Any, steps: int) -> None:
         return
 
     twins = alone | {"b": array(*_SHAPE)}
-    (_, by_step), (moved, of_twins) = _watched(alone, opt), _watched(twins, init(template, twins))
-    one, two = (collections.Counter(x for step in run for x in step) for run in (by_step, of_twins))
-    if not one:
+    _, by_step = _watched(alone, opt)
+    moved, by_step_of_twins = _watched(twins, init(template, twins))
+    draws, twin_draws = _counted(by_step), _counted(by_step_of_twins)
+    if not draws:
         return
-    is_drawn_twice = max(two.values(), default=0) > max(one.values())
-    is_used_twice = one.keys() == two.keys() and np.array_equal(moved["w"], moved["b"])
+    is_drawn_twice = max(twin_draws.values(), default=0) > max(draws.values())
+    is_used_twice = draws.keys() == twin_draws.keys() and np.array_equal(moved["w"], moved["b"])
     require(
         not (is_drawn_twice or is_used_twice), f"parameters of equal shape get equal noise. {_FIX}"
     )
 
-    if _is_stuck(by_step):  # so far: a random mask may be kept for many steps
-        later = _watched(*train(alone, opt, steps))[1]
+    # A random mask may rightly be kept for many steps, so look again much later.
+    if _is_stuck(by_step):
+        _, later = _watched(*train(alone, opt, steps))
         require(not _is_stuck(by_step + later), f"each step gets the same noise. {_FIX}")
+
+
+def _counted(by_step: list[list[bytes]]) -> collections.Counter[bytes]:
+    """How often each array of noise was drawn."""
+    return collections.Counter(draw for draws in by_step for draw in draws)
 
 
 def _is_stuck(by_step: list[list[bytes]]) -> bool:

@@ -39,7 +39,7 @@ def whole(params: PyTree) -> PyTree:
 
 
 def residuals(params: PyTree) -> list[Array]:
-    """Those of a quadratic bowl around 0.25, with a different curvature for each element."""
+    """The residuals of a quadratic bowl around 0.25, whose curvature differs for each element."""
 
     def scaled(x: Array) -> Array:
         curvature = np.linspace(0.5, 1, x.size).reshape(x.shape)
@@ -60,13 +60,14 @@ def loss_for(opt: Any, pick: Pick = whole) -> Callable[[PyTree], Scalar]:
 
 
 def advance(params: PyTree, opt: Any, pick: Pick = whole) -> tuple[PyTree, Any]:
+    """Take one step, by `descend` if the optimizer needs more than the gradient."""
     if having(opt, "uses_loss", "value", "hvp"):
         return opt.descend(loss_for(opt, pick), params)[:2]
     return opt.step(eqx.filter_grad(loss_for(opt, pick))(params), params)
 
 
 def train(params: PyTree, opt: Any, steps: int = STEPS, pick: Pick = whole) -> tuple[PyTree, Any]:
-    """Runs of any length share one compiled loop."""
+    """Take some steps. Runs of any length share one compiled loop."""
     return _loop(params, opt, np.array(steps, np.int32), pick)
 
 
@@ -75,7 +76,8 @@ def _loop(params: PyTree, opt: Any, steps: Any, pick: Pick) -> tuple[PyTree, Any
     arrays, rest = eqx.partition(params, eqx.is_array)
 
     def step(_: Array, carry: tuple) -> tuple:
-        params, opt = advance(eqx.combine(carry[0], rest), carry[1], pick)
+        arrays, opt = carry
+        params, opt = advance(eqx.combine(arrays, rest), opt, pick)
         return eqx.filter(params, eqx.is_array), opt
 
     arrays, opt = jax.lax.fori_loop(0, steps, step, (arrays, opt))

@@ -58,29 +58,34 @@ class Suite:
             for _ in range(STEPS):
                 params, opt = step(params, opt)
             require(len(traces) <= 1, f"{way} traced {len(traces)} times")
-            require_close(params, expected, f"{way} against the loop")
+            require_close(params, expected, f"{way} steps against the compiled loop")
 
     def sweeps(self) -> None:
         """vmap over its hyperparameters gives what separate runs give."""
         factors = np.array([1.0, 0.5], np.float32)
-        swept = jax.jit(jax.vmap(lambda x: self._trained(self._with_rate_times(x))))(factors)
+        swept = jax.jit(jax.vmap(lambda x: self._trained(self._with_learning_rate_times(x))))(
+            factors
+        )
         for i, factor in enumerate(factors):
             found = {name: np.asarray(x)[i] for name, x in swept.items()}
-            expected = self._trained(self._with_rate_times(jnp.asarray(factor)))
+            expected = self._trained(self._with_learning_rate_times(jnp.asarray(factor)))
             require_close(found, expected, f"run {i} of the sweep")
 
     def differentiates(self) -> None:
         """Forward and reverse derivatives agree and are finite, also where a gradient is zero."""
 
+        def used(params: Named) -> Array:
+            """What the loss depends on. The other entries get a gradient of zero."""
+            return params["w"] if self._matrices_only else params["w"][1:]
+
         def step(carry: tuple, _: None) -> tuple[tuple, None]:
             params, opt = carry
-            return advance(
-                params, opt, lambda x: x["w"] if self._matrices_only else x["w"][1:]
-            ), None
+            return advance(params, opt, used), None
 
         def outcome(params: Named, factor: Scalar) -> Scalar:
-            opt = init(self._with_rate_times(factor), params)
-            return loss(jax.lax.scan(step, (params, opt), length=STEPS)[0][0])
+            opt = init(self._with_learning_rate_times(factor), params)
+            (params, _), _ = jax.lax.scan(step, (params, opt), length=STEPS)
+            return loss(params)
 
         @jax.jit
         def slopes(inputs: PyTree, along: PyTree) -> tuple[Scalar, Scalar]:
@@ -101,7 +106,7 @@ class Suite:
         )
 
     def keeps_dtypes(self) -> None:
-        """Float32, float64, bfloat16 and float16 weights keep their dtype, with wide state."""
+        """Weights of 16, 32 and 64 bits keep their dtype, and no state is 16-bit."""
         with jax.enable_x64():
             dtypes = jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16
             self._check_dtypes({np.dtype(d).name: self._array(2, 2, dtype=d) for d in dtypes})
@@ -158,12 +163,9 @@ class Suite:
         """A state dict restores it exactly, whether or not its state is packed."""
         params = self._params() | {"v": self._array(3, 3, seed=2)}
         halfway, opt = train(params, init(self._template, params), 3)
-        loaded, packed = (
-            init(self._template, params, storage=Storage(pack=pack)).load_state_dict(
-                opt.state_dict()
-            )
-            for pack in (False, True)
-        )
+        saved = opt.state_dict()
+        loaded = init(self._template, params).load_state_dict(saved)
+        packed = init(self._template, params, storage=Storage(pack=True)).load_state_dict(saved)
         require(eqx.tree_equal(loaded, opt), "a round trip gave another optimizer")
         found, expected = (train(halfway, x, 3)[0] for x in (packed, opt))
         require_close(found, expected, "packed against unpacked")
@@ -173,11 +175,12 @@ class Suite:
         check_noise(self._template, self._steps)
 
     def elementwise(self) -> None:
-        """Under elementwise = True, entries are independent, and rates and counts broadcast."""
+        """With elementwise = True, entries are independent, also in learning rate and count."""
         check_elementwise(self._template)
 
     def _array(self, *shape: int, dtype: Any = np.float32, seed: int = 0) -> Array:
-        shape = (3, 2)[len(shape) :] + shape if self._matrices_only else shape
+        if self._matrices_only:  # give a scalar or a vector leading axes, to make it a matrix
+            shape = (3, 2)[len(shape) :] + shape
         return array(*shape, dtype=dtype, seed=seed)
 
     def _params(self, dtype: Any = np.float32) -> Named:
@@ -186,12 +189,14 @@ class Suite:
     def _trained(self, template: Any) -> Named:
         return train(self._params(), init(template, self._params()))[0]
 
-    def _with_rate_times(self, factor: Scalar) -> Any:
+    def _with_learning_rate_times(self, factor: Scalar) -> Any:
         def scale(_: str, component: Any) -> Any:
-            rate = component.learning_rate if "learning_rate" in domains(component) else None
-            if rate is None or callable(rate):
+            if "learning_rate" not in domains(component):
                 return component
-            return altered(component, learning_rate=factor * float(rate))
+            learning_rate = component.learning_rate
+            if learning_rate is None or callable(learning_rate):
+                return component
+            return altered(component, learning_rate=factor * float(learning_rate))
 
         return map_components(self._template, scale)
 

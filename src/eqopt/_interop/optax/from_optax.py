@@ -89,24 +89,31 @@ class FromOptax(AbstractTreeRule):
 
     def _holding(self, tx_state: PyTree, params: Named, ctx: Context) -> Self:
         state, shared = {}, {}
-        for (slot, name), x in zip(
-            self._places(tx_state, params, ctx), jax.tree.leaves(tx_state), strict=True
-        ):
-            holder, key = (shared, slot) if name is None else (state.setdefault(slot, {}), name)
-            holder[key] = x
+        places = self._places(tx_state, params, ctx)
+        for (slot, name), x in zip(places, jax.tree.leaves(tx_state), strict=True):
+            if name is None:
+                shared[slot] = x
+            else:
+                state.setdefault(slot, {})[name] = x
         return self.evolve(state=state, _shared=shared)
 
     def _places(
         self, tx_state: PyTree, params: Named, ctx: Context
     ) -> list[tuple[str, str | None]]:
-        """The slot and parameter of each leaf: a leaf whose path ends in a parameter's is its."""
+        """For each leaf of optax's state, its slot and the name of its parameter, if it has one.
+
+        A leaf belongs to a parameter if its path ends in that parameter's path.
+        """
         names = {ctx.parameters[name].path: name for name in params}
 
         def place(path: Any, x: Any) -> tuple[str, str | None]:
             for cut in range(len(path) + 1):
                 name = names.get(jtu.keystr(path[cut:]))
-                # A bare array has no path to go by.
-                if name and (path[cut:] or jnp.shape(x) == params[name].shape != ()):
+                if name is None:
+                    continue
+                # If the model is a single array, its path is empty, so go by its shape.
+                has_its_shape = jnp.ndim(x) > 0 and jnp.shape(x) == params[name].shape
+                if path[cut:] or has_its_shape:
                     return f"tx.{dotted(path[:cut])}", name
             return f"tx.{dotted(path)}", None
 
@@ -120,7 +127,7 @@ class FromOptax(AbstractTreeRule):
                 f"FromOptax cannot carry state while {min(fresh)} starts fresh, since optax "
                 "keeps one count for all parameters. Use an eqopt rule, or init without carry."
             )
-        # What optax.inject_hyperparams holds comes from the template, as our own does.
+        # Hyperparameters are not carried, and that includes those of optax.inject_hyperparams.
         own = {key: x for key, x in self._shared.items() if ".hyperparams." in key}
         carried = super().carry_from(old, fresh, changed)
         return carried.evolve(_shared=carried._shared | own)

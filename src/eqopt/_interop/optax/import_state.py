@@ -14,12 +14,12 @@ from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.fields import tracked_keys
 from ..._protocol.settings import Kind, kind_of, scheduled
 from ..transplant import Ages, built_in, count_to_resume_at, in_running_order, transplanted
-from .recipes import COUNTS, RECIPES, SHARED, Fields
+from .recipes import COUNTS, RECIPES, SHARED, Fields, Recipe
 
 _SOURCE = "The optax state"
 
-# optax's state classes, by their names less "State".
-_KNOWN = {kind for kinds, _ in RECIPES.values() for kind in kinds}
+# optax's state classes, by their names without "State".
+_KNOWN = {kind for recipe in RECIPES.values() for kind in recipe.kinds}
 _WITHOUT_PARAMETERS = {"ApplyIfFinite", "ReduceLROnPlateau"}
 _OF_SCHEDULES = {"ScaleBySchedule", "WeightDecaySchedule"}
 _WITHOUT_MOMENTS = {
@@ -33,7 +33,7 @@ _NESTED = {"inner_state", "inner_states", "inner_opt_state", "base_optimizer_sta
 _UNUSED = {"hyperparams", "hyperparams_states", "skip_state", "hessian_fn_state", "rng_key"}
 
 
-class _Offer(NamedTuple):
+class _Piece(NamedTuple):
     """What one of optax's state classes holds for one parameter."""
 
     kind: str
@@ -41,7 +41,7 @@ class _Offer(NamedTuple):
     shared: Fields  # common to all its parameters
 
 
-_Offers = dict[str | None, list[_Offer]]
+_Pieces = dict[str | None, list[_Piece]]
 """By parameter, or under None for a state that has nothing for single parameters."""
 
 
@@ -76,41 +76,44 @@ def import_optax_state(
         raise TypeError("Call import_optax_state outside jit.")
     states = list(_states(opt_state))
     count = count_to_resume_at(opt, count, _count(states), _SOURCE)
-    offers = _offers(states)
+    pieces = _pieces(states)
     arrays: dict[str, Any] = {}
     ages: Ages = {}
     for prefix, component in stack:
-        own_arrays, own_ages = _state_for(component, offers, count)
+        own_arrays, own_ages = _state_for(component, pieces, count)
         arrays |= {prefix + key: x for key, x in own_arrays.items()}
         ages |= {(prefix, name): age for name, age in own_ages.items()}
-    # optax gathers gradients for frozen parameters too, only to discard them.
+    # optax accumulates gradients for frozen parameters too, only to discard them.
     for name in setup_of(opt).layout.untrained:
-        _taken(offers[name], ("MultiSteps",))
+        _taken(pieces[name], ("MultiSteps",))
     raise_if_any(
         f"This {type(opt).__name__} has no place for the optax state's",
-        _leftovers(offers),
+        _leftovers(pieces),
         "Use the same rules and wrappers, and freeze only what optax did not train.",
     )
     return transplanted(opt, arrays, ages, count, _SOURCE)
 
 
 def _state_for(
-    component: Component, offers: _Offers, count: int
+    component: Component, pieces: _Pieces, count: int
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """Take one component's state out of `offers`: its arrays by key, and its parameters' ages."""
+    """Take one component's state out of `pieces`: its arrays by key, and its parameters' ages."""
     setup = setup_of(component)
-    kinds, recipe = RECIPES.get(built_in(component, RECIPES) or "", ((), lambda *_: {}))
-    now, tracked = scheduled(component, jnp.int32(count)), set(tracked_keys(component).values())
+    class_name = built_in(component, RECIPES)
+    recipe = Recipe(kinds=()) if class_name is None else RECIPES[class_name]
+    now = scheduled(component, jnp.int32(count))
+    tracked = set(tracked_keys(component).values())
     arrays, ages = {}, {}
-    if shared := _taken(offers[None], kinds):
-        arrays |= recipe(shared, now)
+    if shared := _taken(pieces[None], recipe.kinds):
+        arrays |= recipe.convert(shared, now)
 
     for name, specs in setup.specs.items():
-        fields = _taken(offers[name], kinds) if specs else {}
-        if not fields and not (specs and kind_of(component) is Kind.RULE):
+        fields = _taken(pieces[name], recipe.kinds) if specs else {}
+        needs_state = specs and kind_of(component) is Kind.RULE
+        if not fields and not needs_state:
             continue  # a wrapper or a transform that optax lacked starts afresh
         try:
-            values = recipe(fields | {"axes": setup.parameters[name].axes}, now)
+            values = recipe.convert(fields | {"axes": setup.parameters[name].axes}, now)
         except KeyError:
             values = {}
         slots = values.keys() - tracked
@@ -135,7 +138,10 @@ def _states(node: Any) -> Iterator[tuple[str, Fields]]:
     if hasattr(node, "_fields") and jax.tree.leaves(node):
         kind, fields = type(node).__name__.removesuffix("State"), node._asdict()
         if kind not in _KNOWN | _WITHOUT_MOMENTS:
-            raise TypeError(f"eqopt has no place for a {type(node).__name__}. See FromOptax.")
+            raise TypeError(
+                f"eqopt has no place for a {type(node).__name__}. To use that transformation "
+                "with fresh state, wrap it in FromOptax."
+            )
         if any(map(np.any, jax.tree.leaves(fields.get("steps_since_sync")))):
             raise TypeError("Lookahead's slow weights are not in its state. Import after a sync.")
         yield kind, {key: x for key, x in fields.items() if key not in _NESTED | _UNUSED}
@@ -151,20 +157,23 @@ def _states(node: Any) -> Iterator[tuple[str, Fields]]:
 
 
 def _count(states: list[tuple[str, Fields]]) -> int | None:
-    """What optax's schedules see, or failing that its rules, or failing that its wrappers."""
-    for kinds in (_OF_SCHEDULES, _KNOWN - _WITHOUT_PARAMETERS, _WITHOUT_MOMENTS):
-        counts = [x[key] for kind, x in states if kind in kinds for key in COUNTS if key in x]
-        counts = counts or [_array(x["step_count"]) - 1 for _, x in states if "step_count" in x]
-        if counts:
-            return max(int(_array(x)) for x in counts)
-    return None
+    """The count that optax's schedules see, or else that of its rules, or of its wrappers."""
+
+    def counts_of(kinds: set[str]) -> list[int]:
+        chosen = [fields for kind, fields in states if kind in kinds]
+        return [int(_array(fields[key])) for fields in chosen for key in COUNTS if key in fields]
+
+    # A schedule-free state counts from 1.
+    schedule_free = [int(_array(x["step_count"])) - 1 for _, x in states if "step_count" in x]
+    of_rules = schedule_free or counts_of(_KNOWN - _WITHOUT_PARAMETERS)
+    return max(counts_of(_OF_SCHEDULES) or of_rules or counts_of(_WITHOUT_MOMENTS), default=None)
 
 
-def _offers(states: list[tuple[str, Fields]]) -> _Offers:
-    offers = collections.defaultdict(list)
+def _pieces(states: list[tuple[str, Fields]]) -> _Pieces:
+    pieces = collections.defaultdict(list)
     for kind, fields in states:
         if kind in _WITHOUT_PARAMETERS:
-            offers[None].append(_Offer(kind, {}, {k: _array(x) for k, x in fields.items()}))
+            pieces[None].append(_Piece(kind, {}, {k: _array(x) for k, x in fields.items()}))
         elif kind in _KNOWN:
             shared = {key: _array(x) for key, x in fields.items() if key in SHARED}
             by_name = collections.defaultdict(dict)
@@ -176,24 +185,25 @@ def _offers(states: list[tuple[str, Fields]]) -> _Offers:
                         name, slot = name or "params", f"mu.{axis}"
                     by_name[name][slot] = _array(x)
             for name, own in by_name.items():
-                offers[name].append(_Offer(kind, own, shared | {"members": len(by_name)}))
-    return offers
+                pieces[name].append(_Piece(kind, own, shared | {"members": len(by_name)}))
+    return pieces
 
 
-def _taken(offers: list[_Offer], kinds: tuple[str, ...]) -> Fields:
-    """Remove the first offer of each kind, and merge their fields."""
+def _taken(pieces: list[_Piece], kinds: tuple[str, ...]) -> Fields:
+    """Remove the first piece of each kind, and merge their fields."""
     found = {}
     for kind in kinds:
-        if (index := next((i for i, x in enumerate(offers) if x.kind == kind), None)) is not None:
-            _, own, shared = offers.pop(index)
-            found |= own | shared
+        available = [piece.kind for piece in pieces]
+        if kind in available:
+            piece = pieces.pop(available.index(kind))
+            found |= piece.own | piece.shared
     return found
 
 
-def _leftovers(offers: _Offers) -> Iterator[str]:
-    """Zeros are no loss, and nor is a plateau that has not yet cut the rate."""
+def _leftovers(pieces: _Pieces) -> Iterator[str]:
+    """The state that would be lost, apart from zeros and a plateau's scale that is still 1."""
     names = collections.defaultdict(list)
-    for name, left in offers.items():
+    for name, left in pieces.items():
         for kind, own, shared in left:
             if any(map(np.any, own.values())) or shared.get("scale", 1) != 1:
                 names[kind].append(name or "all parameters")
@@ -201,6 +211,6 @@ def _leftovers(offers: _Offers) -> Iterator[str]:
 
 
 def _array(x: Any) -> np.ndarray:
-    """On the host, out of any Flax variable, and in a dtype that NumPy can compute in."""
+    """`x` as a NumPy array, unwrapped if it is a Flax variable, and in at least float32."""
     x = np.asarray(jax.tree.leaves(x)[0])
     return x.astype(np.float32) if is_inexact(x) and is_half(x.dtype) else x

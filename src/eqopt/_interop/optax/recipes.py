@@ -1,11 +1,11 @@
 """How the fields of each of optax's state classes become our slots and tracked fields.
 
-A recipe takes the fields for one parameter, and the component with its schedules evaluated. It
+Each function takes the fields for one parameter, and the component with its schedules evaluated. It
 returns arrays under their names in `state_dict()`, or raises a `KeyError` if a field is missing.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,8 @@ SHARED = {
     *(*COUNTS, "count_m2", "step_count", "mini_step", "is_init_step", "is_initial_step"),
     *("estim_lr", "numerator_weighted", "barf", "gamma", "lb", "b1", "weight_sum", "max_lr"),
     *("max_dist", "sum_sq_norm_grads", "weighted_sq_norm_grads", "estim_sq_dist", "ns_coeffs"),
-    *("axes", "members"),  # added here: the parameter's, and how many share the state
+    # These two are not optax's: the parameter's axes, and how many parameters share the state.
+    *("axes", "members"),
 }
 
 
@@ -27,8 +28,8 @@ def _as_it_is(state: Fields, component: Any) -> Fields:
     return {key: x for key, x in state.items() if key not in SHARED}
 
 
-def _descending(state: Fields, component: Any) -> Fields:
-    """There optax's momentum follows the rate, and its sign."""
+def _with_negated_trace(state: Fields, component: Any) -> Fields:
+    """For rules whose momentum in optax includes the learning rate, and so its minus sign."""
     if getattr(component, "bias_correction", False) and "count" not in state:
         raise KeyError("count")
     return {key: -x if key == "trace" else x for key, x in _as_it_is(state, component).items()}
@@ -49,7 +50,9 @@ def _rprop(state: Fields, component: Any) -> Fields:
 
 def _sm3(state: Fields, component: Any) -> Fields:
     covers = {key.replace(".", "_"): x for key, x in state.items() if key.startswith("mu.")}
-    return covers | ({} if component.momentum is None else {"nu": state["nu"]})
+    if component.momentum is None:
+        return covers
+    return covers | {"nu": state["nu"]}
 
 
 def _optimistic(state: Fields, component: Any) -> Fields:
@@ -66,7 +69,7 @@ def _adapting(state: Fields, component: Any) -> Fields:
 
 
 def _dadapt(state: Fields, component: Any) -> Fields:
-    """optax's numerator is a moving average, and ours the sum that it is a multiple of."""
+    """optax's numerator is a moving average. Ours is the sum, which is a multiple of it."""
     fields = _adapting(state, component)
     return fields | {"numerator": fields["numerator"] / (1 - np.sqrt(np.asarray(component.b2)))}
 
@@ -88,22 +91,26 @@ def _dowg(state: Fields, component: Any) -> Fields:
 
 
 def _galore(state: Fields, component: Any) -> Fields:
-    moments, axes = {key: state[key] for key in ("mu", "nu")}, state["axes"]
-    shape = axes.shape
-    if not state["projector"].size:
+    moments = {key: state[key] for key in ("mu", "nu")}
+    if not state["projector"].size:  # a vector, which gets plain Adam
         return moments
+    axes = state["axes"]
+    shape = axes.shape
     outputs_last = axes.outputs == (1,) if axes.known else component.outputs_last
     if len(shape) != 2 or (shape[0] == shape[1] and outputs_last):
-        raise KeyError("projector")  # it spans another side than ours
-    turned = {key: x.T if shape[0] < shape[1] else x for key, x in moments.items()}
-    return {key: x[None] for key, x in (turned | {"projector": state["projector"]}).items()}
+        raise KeyError("projector")  # optax has projected another side than we would
+    if shape[0] < shape[1]:
+        moments = {key: x.T for key, x in moments.items()}
+    slots = moments | {"projector": state["projector"]}
+    return {key: x[None] for key, x in slots.items()}  # ours are batches of matrices
 
 
 def _multi_steps(state: Fields, component: Any) -> Fields:
-    waiting = {"mini_step": state["mini_step"], "weight": state["mini_step"].astype(float)}
-    return (
-        _as_it_is(state, component) | waiting | {"holds_sum": np.array(not component.use_grad_mean)}
-    )
+    return _as_it_is(state, component) | {
+        "mini_step": state["mini_step"],
+        "weight": state["mini_step"].astype(float),
+        "holds_sum": np.array(not component.use_grad_mean),
+    }
 
 
 def _guard(state: Fields, component: Any) -> Fields:
@@ -116,47 +123,61 @@ def _plateau(state: Fields, component: Any) -> Fields:
 
 
 def _share(state: Fields, key: str, component: Any) -> np.ndarray:
-    """optax keeps a sum over all parameters where we keep each one's term."""
+    """An equal share of a sum that optax keeps for all parameters. We keep a term for each."""
     if state["members"] != len(setup_of(component).trainable):
-        raise TypeError(f"optax's {key} is one sum, so it fits only the same groups of parameters.")
+        raise TypeError(
+            f"optax's {key} is one sum over all the parameters of its rule, so it cannot be split. "
+            "Use the same groups of parameters as optax did."
+        )
     return state[key] / state["members"]
 
 
-_ADAM = ("ScaleByAdam",), _as_it_is
+class Recipe(NamedTuple):
+    """How to import the state of one of our classes.
+
+    Attributes:
+        kinds: optax's state classes that hold it, by their names without "State".
+        convert: Turns their fields into ours.
+    """
+
+    kinds: tuple[str, ...]
+    convert: Callable[[Fields, Any], Fields] = _as_it_is
+
+
+_ADAM = Recipe(("ScaleByAdam",))
 _RMS = ("ScaleByRms", "ScaleByRmsWithCount", "ScaleByRStdDev", "ScaleByRStdDevWithCount")
-# For each of our classes: optax's states, less "State", and how their fields become ours.
-RECIPES: dict[str, tuple[tuple[str, ...], Callable[[Fields, Any], Fields]]] = {
+RECIPES: dict[str, Recipe] = {
     **dict.fromkeys(("Adam", "AdamW", "NAdam", "LazyAdam", "RAdam", "ScaleByAdam"), _ADAM),
     **dict.fromkeys(("Adamax", "ADOPT", "LAMB", "Yogi"), _ADAM),
-    **dict.fromkeys(("Adagrad", "ProximalAdagrad"), (("ScaleByRss",), _as_it_is)),
-    **dict.fromkeys(("SGD", "Trace"), (("Trace",), _as_it_is)),
-    "AdaBelief": (("ScaleByBelief",), _as_it_is),
-    "Adadelta": (("ScaleByAdaDelta",), _as_it_is),
-    "Adafactor": (("Factored", "Ema"), _adafactor),
-    "Adan": (("ScaleByAdan",), _as_it_is),
-    "AdEMAMix": (("ScaleByAdemamix",), _as_it_is),
-    "AMSGrad": (("ScaleByAmsgrad",), _as_it_is),
-    "DAdaptAdamW": (("DAdaptAdamW",), _dadapt),
-    "DoG": (("DoG",), _dog),
-    "DoWG": (("DoWG",), _dowg),
-    "Ema": (("Ema",), _as_it_is),
-    "GaLore": (("GaLore", "ScaleByAdam"), _galore),
-    "LARS": (("Trace",), _descending),
-    "Lion": (("ScaleByLion",), _as_it_is),
-    "MADGRAD": (("Madgrad",), _as_it_is),
-    "MoMo": (("Momo",), _momo),
-    "MoMoAdam": (("MomoAdam",), _momo),
-    "MultiSteps": (("MultiSteps",), _multi_steps),
-    "Muon": (("Muon",), _as_it_is),
-    "NovoGrad": (("ScaleByNovograd",), _as_it_is),
-    "OptimisticAdam": (("ScaleByAdam", "ScaleByOptimisticGradient"), _optimistic),
-    "Prodigy": (("Prodigy",), _adapting),
-    "ReduceOnPlateau": (("ReduceLROnPlateau",), _plateau),
-    "RMSProp": ((*_RMS, "Trace"), _descending),
-    "Rprop": (("ScaleByRprop",), _rprop),
-    "ScheduleFreeAdamW": (("ScheduleFree", *_RMS), _schedule_free),
-    "ScheduleFreeSGD": (("ScheduleFree",), _schedule_free),
-    "SkipNonFinite": (("ApplyIfFinite",), _guard),
-    "SM3": (("ScaleBySM3",), _sm3),
-    "Sophia": (("Sophia",), _as_it_is),
+    **dict.fromkeys(("Adagrad", "ProximalAdagrad"), Recipe(("ScaleByRss",))),
+    **dict.fromkeys(("SGD", "Trace"), Recipe(("Trace",))),
+    "AdaBelief": Recipe(("ScaleByBelief",)),
+    "Adadelta": Recipe(("ScaleByAdaDelta",)),
+    "Adafactor": Recipe(("Factored", "Ema"), _adafactor),
+    "Adan": Recipe(("ScaleByAdan",)),
+    "AdEMAMix": Recipe(("ScaleByAdemamix",)),
+    "AMSGrad": Recipe(("ScaleByAmsgrad",)),
+    "DAdaptAdamW": Recipe(("DAdaptAdamW",), _dadapt),
+    "DoG": Recipe(("DoG",), _dog),
+    "DoWG": Recipe(("DoWG",), _dowg),
+    "Ema": Recipe(("Ema",)),
+    "GaLore": Recipe(("GaLore", "ScaleByAdam"), _galore),
+    "LARS": Recipe(("Trace",), _with_negated_trace),
+    "Lion": Recipe(("ScaleByLion",)),
+    "MADGRAD": Recipe(("Madgrad",)),
+    "MoMo": Recipe(("Momo",), _momo),
+    "MoMoAdam": Recipe(("MomoAdam",), _momo),
+    "MultiSteps": Recipe(("MultiSteps",), _multi_steps),
+    "Muon": Recipe(("Muon",)),
+    "NovoGrad": Recipe(("ScaleByNovograd",)),
+    "OptimisticAdam": Recipe(("ScaleByAdam", "ScaleByOptimisticGradient"), _optimistic),
+    "Prodigy": Recipe(("Prodigy",), _adapting),
+    "ReduceOnPlateau": Recipe(("ReduceLROnPlateau",), _plateau),
+    "RMSProp": Recipe((*_RMS, "Trace"), _with_negated_trace),
+    "Rprop": Recipe(("ScaleByRprop",), _rprop),
+    "ScheduleFreeAdamW": Recipe(("ScheduleFree", *_RMS), _schedule_free),
+    "ScheduleFreeSGD": Recipe(("ScheduleFree",), _schedule_free),
+    "SkipNonFinite": Recipe(("ApplyIfFinite",), _guard),
+    "SM3": Recipe(("ScaleBySM3",), _sm3),
+    "Sophia": Recipe(("Sophia",)),
 }

@@ -55,8 +55,11 @@ def export_torch_state(opt: AbstractOptimizer, names: Sequence[str]) -> dict[str
         "To export the rest, carry it into an optimizer without these: "
         "template.init(model, carry=eqopt.Carry(opt, drop=True)).",
     )
-    arrays, factors, ages = entries(opt, decoded=True), rate_factors_of(opt), {}
-    for rule in dict(rules.values()).values():
+    arrays = entries(opt, decoded=True)
+    factors = rate_factors_of(opt)
+    distinct_rules = dict(rules.values()).values()  # one for each prefix
+    ages = {}
+    for rule in distinct_rules:
         ages |= setup_of(rule).ages(rule.count)
 
     state, groups = {}, {}
@@ -68,7 +71,7 @@ def export_torch_state(opt: AbstractOptimizer, names: Sequence[str]) -> dict[str
         slots = {s: np.array(arrays[f"{prefix}{s}/{name}"]) for s in setup_of(rule).specs[name]}
         if theirs := to_torch(name, rule, slots, groups[index], np.asarray(ages[name])):
             state[index] = {key: _as_tensor(x) for key, x in theirs.items()}
-    for rule in dict(rules.values()).values():
+    for rule in distinct_rules:
         _notice_other_formula(rule)
     return {"state": state, "param_groups": _merged(groups, len(names))}
 
@@ -91,7 +94,7 @@ def _is_exportable(component: Component) -> bool:
     if not tags_of(component).isdisjoint({"guards", "accumulates"}):
         return True
     if isinstance(component, AbstractWrapper) and type(component).apply is AbstractWrapper.apply:
-        return True  # it only scales learning rates, or looks on
+        return True  # it only scales learning rates, or observes
     for cls in type(component).__mro__:
         if cls.__module__.startswith("eqopt."):
             break
@@ -142,7 +145,7 @@ def _notice_other_formula(rule: Any) -> None:
 
 
 def _merged(groups: dict[int, dict[str, Any]], length: int) -> list[dict[str, Any]]:
-    """Neighbours with equal settings share a group. A frozen one joins the group before it."""
+    """Neighbours with equal settings share a group. A frozen parameter joins the one before."""
     settings = next(iter(groups.values()), {})
     merged = [settings | {"params": []}]
     for index in range(length):

@@ -35,7 +35,7 @@ def rules_by_name(opt: Component) -> dict[str, tuple[str, Any]]:
 
 
 def from_torch_layout(x: np.ndarray, shape: tuple[int, ...], parameter: Parameter) -> np.ndarray:
-    """One of PyTorch's slots as ours of this shape. If it cannot be, it comes back as it is."""
+    """Convert one of PyTorch's slots to our `shape`. One that does not fit is left unchanged."""
     if _is_transposed_convolution(parameter):
         groups = parameter.axes.groups
         return _swapped(x, groups) if x.ndim == len(shape) and len(x) % groups == 0 else x

@@ -134,21 +134,22 @@ _PEERS = {
     ),
 }
 _WITHOUT_STEP = ("SGD", "Muon")
+_WITH_INITIAL_VALUE = ("Adagrad", "RMSProp")  # their fresh state need not be zero
 
 # Settings of PyTorch that change what its state means, with the only values that can be imported.
 _NEUTRAL_SETTINGS = {"dampening": 0, "lr_decay": 0, "maximize": False}
 
 
 def peer_of(rule: Component) -> Peer:
-    return _PEERS[_kind(rule)]
+    return _PEERS[_class_name(rule)]
 
 
 def from_torch(name: str, rule: Any, theirs: Arrays, group: Mapping, step: int | None) -> Arrays:
     """One parameter's slots, from its state in PyTorch."""
     keys, setup = _keys(rule, name), setup_of(rule)
-    theirs = {key: x for key, x in theirs.items() if key != "mu_product"}  # NAdam's, from the step
+    theirs = {key: x for key, x in theirs.items() if key != "mu_product"}  # NAdam's, not needed
     # SGD's sum and Muon's mean have the same key, so only their groups tell them apart.
-    setting_of_the_other = {"SGD": "ns_steps", "Muon": "dampening"}.get(_kind(rule))
+    setting_of_the_other = {"SGD": "ns_steps", "Muon": "dampening"}.get(_class_name(rule))
     if theirs.keys() != set(keys.values()) or setting_of_the_other in group:
         raise TypeError(
             f"PyTorch's state for {name}, {sorted(theirs)}, is not that of this "
@@ -184,8 +185,10 @@ def to_torch(name: str, rule: Any, slots: Arrays, group: Mapping, age: np.ndarra
         raise TypeError(f"{name} has a step count for each row, and PyTorch keeps only one.")
     if parameter.dtype.kind == "c" and any(x.dtype.kind != "c" for x in slots.values()):
         raise TypeError(f"{name} is complex, and PyTorch keeps moments for each of its two parts.")
-    step, has_step = int(age.max()), _kind(rule) not in _WITHOUT_STEP
-    if not slots or (has_step and not step and _kind(rule) not in ("Adagrad", "RMSProp")):
+    step = int(age.max())
+    has_step = _class_name(rule) not in _WITHOUT_STEP
+    is_fresh = has_step and step == 0 and _class_name(rule) not in _WITH_INITIAL_VALUE
+    if not slots or is_fresh:
         return {}  # PyTorch makes the same fresh state itself
 
     theirs = {}
@@ -199,7 +202,7 @@ def to_torch(name: str, rule: Any, slots: Arrays, group: Mapping, age: np.ndarra
             theirs[key] = np.expand_dims(x, tuple(missing))
         else:
             theirs[key] = to_torch_layout(x, parameter)
-    if _kind(rule) == "NAdam":
+    if _class_name(rule) == "NAdam":
         fades = 1 - 0.5 * 0.96 ** (group["momentum_decay"] * np.arange(1, step + 1))
         theirs["mu_product"] = np.asarray(np.prod(group["betas"][0] * fades))
     if has_step:
@@ -209,7 +212,7 @@ def to_torch(name: str, rule: Any, slots: Arrays, group: Mapping, age: np.ndarra
 
 def _unit(rule: Any, slot: str, group: Mapping, step: Any) -> float:
     """Our slot, divided by PyTorch's."""
-    match _kind(rule), slot:
+    match _class_name(rule), slot:
         case "RMSProp", "trace":
             return float(group["lr"])
         case "Rprop", "step_scale":
@@ -224,7 +227,7 @@ def _keys(rule: Any, name: str) -> dict[str, str]:
     setup = setup_of(rule)
     keys, specs, parameter = peer_of(rule).keys, setup.specs[name], setup.parameters[name]
     check_convertible(name, parameter, [spec.shape for spec in specs.values()])
-    if "v_row" in specs:  # our rows lie along the longest axis, and PyTorch's along the last
+    if "v_row" in specs:  # Adafactor factors the two longest axes here, and the last two there
         rank, keys = len(parameter.shape), {}
         for slot in ("v_row", "v_col"):
             (averaged,) = set(range(rank)) - set(specs[slot].axes)
@@ -237,8 +240,9 @@ def _keys(rule: Any, name: str) -> dict[str, str]:
     return {slot: keys[slot] for slot in specs}
 
 
-def _kind(rule: Component) -> str:
-    kind = built_in(rule, _PEERS)
-    if kind is None:
+def _class_name(rule: Component) -> str:
+    """The name under which `_PEERS` has the rule."""
+    name = built_in(rule, _PEERS)
+    if name is None:
         raise TypeError(f"PyTorch has no {type(rule).__name__}. Both have: {', '.join(_PEERS)}.")
-    return kind
+    return name
