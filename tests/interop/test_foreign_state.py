@@ -260,6 +260,32 @@ def torch_adam(steps=(5, 2)):
     return {"state": state, "param_groups": [{"params": [0, 1], "lr": 0.1}]}
 
 
+def test_square_flax_kernels_cannot_be_transposed_unnoticed():
+    square = {"a": {"kernel": jnp.ones((2, 2))}}
+    declared = eqopt.Adam(0.1).init(square, axes={"a.kernel": "in out"})
+    state_dict = export_torch_state(declared, ["a.kernel"])
+    import_torch_state(declared, state_dict, ["a.kernel"])
+
+    opt = eqopt.Adam(0.1).init(square)
+    with pytest.raises(TypeError, match=r"axes=\{'a.kernel': 'in out'"):
+        import_torch_state(opt, state_dict, ["a.kernel"])
+    with pytest.raises(TypeError, match="transposed"):
+        export_torch_state(opt, ["a.kernel"])
+    # A kernel of another shape would show a transposed layout by not fitting.
+    mixed = square | {"b": {"kernel": jnp.ones((2, 3))}}
+    export_torch_state(eqopt.Adam(0.1).init(mixed), ["a.kernel", "b.kernel"])
+
+
+@pytest.mark.parametrize("rms", [0.2, 0.4])
+def test_muons_exported_step_and_decay_keep_their_size(rms):
+    template = eqopt.Muon(0.1, consistent_rms=rms, weight_decay=0.5, outputs_last=False)
+    with pytest.warns(UserWarning, match="will take other steps"):
+        (group,) = export_torch_state(template.init(jnp.ones((2, 3))), ["params"])["param_groups"]
+    assert group["adjust_lr_fn"] == "match_rms_adamw"  # which scales by 0.2
+    assert 0.2 * group["lr"] == pytest.approx(0.1 * rms)
+    assert group["lr"] * group["weight_decay"] == pytest.approx(0.1 * 0.5)
+
+
 def test_each_of_pytorchs_parameters_keeps_its_age():
     template = eqopt.AverageWeights(eqopt.Adam(1.0, b1=0.5, b2=0.5, eps=0), 0.9)
     opt = import_torch_state(template.init(PARAMS), torch_adam(), ["b", "a"])

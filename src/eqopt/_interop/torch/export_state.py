@@ -18,7 +18,7 @@ from ..._protocol.hooks import overrides
 from ..._protocol.nesting import tags_of
 from ..._protocol.settings import Kind, kind_of, scheduled
 from ..transplant import built_in, in_running_order
-from .layouts import checked_names, rules_by_name
+from .layouts import check_layouts_can_be_told, checked_names, rules_by_name
 from .rules import peer_of, to_torch
 
 # What these do to a step is either in the exported settings, or is the training loop's job in
@@ -48,6 +48,7 @@ def export_torch_state(opt: AbstractOptimizer, names: Sequence[str]) -> dict[str
             changes the step.
     """
     rules, names = rules_by_name(opt), checked_names(names, opt)
+    check_layouts_can_be_told(rules)
     stack = [component for _, component in in_running_order(opt)]
     raise_if_any(
         "PyTorch has no place for",
@@ -118,7 +119,10 @@ def _settings(name: str, rule: Any, factor: np.ndarray, stack: list[Component]) 
                     "AddDecayedWeights does. Carry the state into an optimizer without it."
                 )
             decay += added
-    learning_rate = float(now.learning_rate) * factor.max()
+    ratio = peer.step_ratio(now)
+    learning_rate = float(now.learning_rate) * factor.max() * ratio
+    if ratio:  # PyTorch multiplies the decay by its learning rate, and that product must not change
+        decay /= ratio
     settings = peer.settings(now) | {"lr": learning_rate, "weight_decay": decay, "maximize": False}
     return jax.tree.map(lambda x: np.asarray(x).item(), settings)
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..._math import raise_if_any, some
 from ..._protocol.component import AnyComponent
 from ..transplant import count_to_resume_at, transplanted
-from .layouts import checked_names, rules_by_name
+from .layouts import check_layouts_can_be_told, checked_names, rules_by_name
 from .rules import check_group, from_torch
 
 _SOURCE = "PyTorch's state"
@@ -47,6 +47,7 @@ def import_torch_state(
     if not (isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()):
         raise TypeError("state_dict must be what a PyTorch optimizer's state_dict() gives.")
     rules, names = rules_by_name(opt), checked_names(names, opt)
+    check_layouts_can_be_told(rules)
     groups = state_dict["param_groups"]
     members = [(group, index) for group in groups for index in group["params"]]
     if len(members) != len(names):

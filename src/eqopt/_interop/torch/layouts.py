@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._math import raise_if_any
+from ..._math import raise_if_any, some
 from ..._model.axes import Role
-from ..._model.parameter import Parameter
+from ..._model.parameter import Parameter, Source
 from ..._protocol.component import Component, setup_of
 from ..._protocol.settings import Kind, kind_of
 from ..transplant import in_running_order
@@ -32,6 +32,39 @@ def rules_by_name(opt: Component) -> dict[str, tuple[str, Any]]:
         if kind_of(component) is Kind.RULE:
             found |= dict.fromkeys(setup_of(component).trainable, (prefix, component))
     return found
+
+
+def check_layouts_can_be_told(rules: dict[str, tuple[str, Any]]) -> None:
+    """Refuse a model whose state would fit PyTorch's in shape even if it were transposed.
+
+    Most of PyTorch's layers store a weight as `(out, in)`, but some as `(in, out)`. If a model
+    has its inputs first, only a weight that is not square shows whether the two models agree.
+    """
+    square = {}
+    for name, (_, rule) in rules.items():
+        setup = setup_of(rule)
+        parameter = setup.parameters[name]
+        if not setup.specs[name] or not _has_inputs_first(parameter):
+            continue
+        sizes = [size for size in parameter.shape if size > 1]
+        if len(set(sizes)) > 1:
+            return
+        if len(sizes) > 1 and parameter.source is not Source.DECLARATION:
+            square[name] = str(parameter.axes)
+    if square:
+        first = next(iter(square))
+        raise TypeError(
+            f"The model stores {some(square)} as (in, out), and PyTorch's layers usually store "
+            "(out, in). The weights are square, so their state could be transposed unnoticed. "
+            "Transpose PyTorch's state yourself if it needs that, and confirm the layout with "
+            f"init(model, axes={{{first!r}: {square[first]!r}, ...}})."
+        )
+
+
+def _has_inputs_first(parameter: Parameter) -> bool:
+    axes = parameter.axes
+    is_matrix = parameter.role in (Role.MATRIX, Role.HEAD) and bool(axes.inputs)
+    return is_matrix and axes.inputs[0] < axes.outputs[0]
 
 
 def from_torch_layout(x: np.ndarray, shape: tuple[int, ...], parameter: Parameter) -> np.ndarray:

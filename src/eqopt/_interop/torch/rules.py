@@ -24,6 +24,7 @@ class Peer(NamedTuple):
         eps_matters: Whether the rule's `eps` is large enough to show that the two add it in
             different places.
         has_coupled_decay: Whether its `weight_decay` is added to the gradient.
+        step_ratio: The size of our step divided by that of its step, at the same learning rate.
     """
 
     keys: dict[str, str]
@@ -32,6 +33,7 @@ class Peer(NamedTuple):
     difference: str | None = None
     has_coupled_decay: bool = True
     eps_matters: Callable[[Any], bool] = lambda rule: False
+    step_ratio: Callable[[Any], float] = lambda rule: 1.0
 
 
 def _adam(rule: Any) -> dict[str, Any]:
@@ -79,6 +81,11 @@ def _muon(rule: Any) -> dict[str, Any]:
         "ns_coefficients": (3.4445, -4.775, 2.0315),
         "adjust_lr_fn": None if rule.consistent_rms is None else "match_rms_adamw",
     }
+
+
+def _muon_step_ratio(rule: Any) -> float:
+    """PyTorch's "match_rms_adamw" always aims at a root mean square of 0.2."""
+    return 1.0 if rule.consistent_rms is None else float(rule.consistent_rms / 0.2)
 
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
@@ -131,6 +138,7 @@ _PEERS = {
         {"ns_coeffs": "standard"},
         difference="it has no bias correction, works in bfloat16, and reads a matrix as (out, in)",
         has_coupled_decay=False,
+        step_ratio=_muon_step_ratio,
     ),
 }
 _WITHOUT_STEP = ("SGD", "Muon")
