@@ -68,7 +68,8 @@ from ._rules.tuning_free.prodigy import Prodigy
 from ._rules.tuning_free.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from ._solvers.backtracking import Backtracking
 from ._solvers.bfgs import BFGS
-from ._solvers.constrained import AbstractConstrained, Constrained
+from ._solvers.constraints.constrained import Constrained
+from ._solvers.constraints.interface import AbstractConstrained
 from ._solvers.driver.fitting.fit import fit
 from ._solvers.driver.fitting.result import Fit
 from ._solvers.driver.fitting.uncertainty import Uncertainty, uncertainty

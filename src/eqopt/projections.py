@@ -1,7 +1,7 @@
-"""Sets for `eqopt.Projected` and `eqopt.ProximalGradient`, and the penalty `L1` for the latter.
+"""Constraint sets for `eqopt.Projected` and `eqopt.ProximalGradient`, and the `L1` penalty.
 
-Each set takes the nearest point of its set. The balls and the simplex treat the parameters
-that they are given as one long vector.
+Projecting onto a set moves the parameters to its nearest point. The balls and the simplex treat
+all the parameters that they apply to as one long vector.
 """
 
 import abc
@@ -39,38 +39,49 @@ __all__ = ["L1", "Box", "L1Ball", "L2Ball", "NonNegative", "Simplex"]
 
 
 class AbstractProjection(AbstractSetting):
+    """The base class of the sets in `eqopt.projections`."""
+
     @abc.abstractmethod
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
-        """The projection. It must stay in the set when rounded to the model's `dtypes`."""
+        """The nearest point of the set. It stays in the set when rounded to the model's `dtypes`."""
 
 
 def _as_bound(bound: ArrayLike) -> Any:
     if isinstance(bound, dict | eqx.Module):
         raise TypeError(
-            "A bound is a number or an array, not a tree. To give parameters bounds of their own, "
-            "nest: Projected(Projected(opt, Box(0, 3), on='a'), Box(0, 1), on='b')."
+            "A bound is a number or an array, not a tree. To give parameters different "
+            "bounds, nest the wrappers: "
+            "Projected(Projected(opt, Box(0, 3), on='a'), Box(0, 1), on='b')."
         )
     return bound if isinstance(bound, jax.Array) else np.array(bound, np.float64)
 
 
-def _narrowed(bound: Any, dtype: Any, side: int) -> Array:
-    """`bound` in `dtype`, but never further out: in float32, 0.1 is above 0.1."""
+def _rounded_inward(bound: Any, dtype: Any, side: int) -> Array:
+    """`bound` in `dtype`, rounded down if `side` is 1 (an upper bound) and up if it is -1.
+
+    Rounding to the nearest could leave the set: in float32, 0.1 is slightly above 0.1.
+    """
     xp: Any = jnp if isinstance(bound, jax.Array) else np
-    if xp is jnp and is_half(dtype):  # by arithmetic, since XLA may drop a pair of casts
-        inward = jnp.floor if side > 0 else jnp.ceil
-        return round_with(inward, _narrowed(bound, jnp.float32, side), dtype).astype(dtype)
-    held = bound.astype(dtype)
-    if bound.dtype.itemsize <= held.dtype.itemsize:
-        return held
-    fixed = held if xp is np else lax.stop_gradient(held)
-    inner = xp.nextafter(fixed, xp.full_like(fixed, -side * math.inf))
-    if xp is jnp:  # with the bound's derivative
-        inner += jnp.where(jnp.isfinite(fixed), held - fixed, 0)
-    return xp.where(side * held.astype(bound.dtype) > side * bound, inner, held)
+    if xp is jnp and is_half(dtype):
+        return _half_inward(_rounded_inward(bound, jnp.float32, side), dtype, side).astype(dtype)
+    nearest = bound.astype(dtype)
+    if bound.dtype.itemsize <= nearest.dtype.itemsize:
+        return nearest
+    constant = lax.stop_gradient(nearest) if xp is jnp else nearest
+    inner = xp.nextafter(constant, xp.full_like(constant, -side * math.inf))
+    if xp is jnp:  # `nextafter` has no derivative, so add a zero that has the bound's
+        inner += jnp.where(jnp.isfinite(constant), nearest - constant, 0)
+    is_outside = side * nearest.astype(bound.dtype) > side * bound
+    return xp.where(is_outside, inner, nearest)
+
+
+def _half_inward(bound: Array, dtype: Any, side: int) -> Array:
+    """Round to a half-precision `dtype` by arithmetic, since XLA may drop a pair of casts."""
+    return round_with(jnp.floor if side > 0 else jnp.ceil, bound, dtype)
 
 
 class Box(AbstractProjection):
-    """Each element between `lower` and `upper`.
+    """Keeps each element between `lower` and `upper`.
 
     Bounds are numbers, possibly infinite, or arrays that broadcast to each parameter. They are
     rounded inward to the parameter's dtype. Real and imaginary parts are bounded separately.
@@ -87,8 +98,8 @@ class Box(AbstractProjection):
     def _canonical(self) -> Self:
         return altered(
             self,
-            lower=_narrowed(self.lower, dtype_of(self.lower), side=-1),
-            upper=_narrowed(self.upper, dtype_of(self.upper), side=1),
+            lower=_rounded_inward(self.lower, dtype_of(self.lower), side=-1),
+            upper=_rounded_inward(self.upper, dtype_of(self.upper), side=1),
         )
 
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
@@ -96,20 +107,21 @@ class Box(AbstractProjection):
             for shape in map(jnp.shape, (self.lower, self.upper)):
                 if not broadcasts_to(shape, x.shape):
                     raise TypeError(
-                        f"A bound of shape {shape} does not broadcast to {name}, {x.shape}."
+                        f"A bound of shape {shape} does not broadcast to {name}, whose shape is "
+                        f"{x.shape}."
                     )
         return {n: _clipped(x, self.lower, self.upper, dtypes[n]) for n, x in params.items()}
 
 
 class NonNegative(AbstractProjection):
-    """Each element at least 0."""
+    """Keeps each element at 0 or above."""
 
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         return {name: _clipped(x, 0.0, math.inf, dtypes[name]) for name, x in params.items()}
 
 
 class L2Ball(AbstractProjection):
-    """A Euclidean norm of at most `radius`."""
+    """Keeps the Euclidean norm at `radius` or below."""
 
     radius: Hyper = hyper(1.0, at_least=0)
 
@@ -118,7 +130,7 @@ class L2Ball(AbstractProjection):
 
 
 class L1Ball(AbstractProjection):
-    """A sum of magnitudes of at most `radius`, which gives exact zeros.
+    """Keeps the sum of the absolute values at `radius` or below, which gives exact zeros.
 
     Duchi et al., Efficient projections onto the l1-ball for learning in high dimensions, 2008.
     """
@@ -127,19 +139,18 @@ class L1Ball(AbstractProjection):
 
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
         sizes = {name: jnp.abs(x) for name, x in params.items()}
-        is_inside = _sum(sizes) <= self.radius.astype(_sum(sizes).dtype)
+        norm = _l1_norm(params)
+        is_inside = norm <= self.radius.astype(norm.dtype)
         reduced = _onto_simplex(sizes, self.radius)
         params = {
             name: jnp.where(is_inside, x, x * divide(reduced[name], sizes[name]))
             for name, x in params.items()
         }
-        return _shrunk_to(
-            self.radius, _sum({n: jnp.abs(x) for n, x in params.items()}), params, dtypes
-        )
+        return _shrunk_to(self.radius, _l1_norm(params), params, dtypes)
 
 
 class Simplex(AbstractProjection):
-    """Non-negative elements that add up to `total`, as nearly as their dtype allows."""
+    """Keeps the elements non-negative, with a sum as close to `total` as their dtype allows."""
 
     total: Hyper = hyper(1.0, above=0)
 
@@ -156,11 +167,11 @@ class L1(AbstractSetting):
     strength: Hyper = hyper(at_least=0)
 
     def value(self, params: Named) -> Scalar:
-        """The penalty."""
-        return times(self.strength, _sum({name: abs(x) for name, x in params.items()}))
+        """The penalty of these parameters, which are arrays by name."""
+        return times(self.strength, _l1_norm(params))
 
     def proximal(self, params: Named, steps: Named) -> Named:
-        """Each entry, moved towards 0 by `strength * steps` but no further."""
+        """Soft thresholding: each entry moves towards 0 by `strength * steps`, and stops at 0."""
         moved = {}
         for name, x in params.items():
             threshold = times(self.strength, steps[name])
@@ -171,19 +182,21 @@ class L1(AbstractSetting):
 
 def _clipped(x: Array, lower: ArrayLike, upper: ArrayLike, dtype: Any) -> Array:
     if is_complex(x.dtype):
-        return lax.complex(*(_clipped(part, lower, upper, part.dtype) for part in (x.real, x.imag)))
+        real = _clipped(x.real, lower, upper, x.real.dtype)
+        imag = _clipped(x.imag, lower, upper, x.imag.dtype)
+        return lax.complex(real, imag)
 
     def inward(bound: ArrayLike, side: int) -> Array:
-        held = _narrowed(jnp.asarray(bound), x.dtype, side)
+        rounded = _rounded_inward(jnp.asarray(bound), x.dtype, side)
         if is_half(dtype):
-            held = round_with(jnp.floor if side > 0 else jnp.ceil, held, dtype)
-        return jnp.broadcast_to(held, x.shape)
+            rounded = _half_inward(rounded, dtype, side)
+        return jnp.broadcast_to(rounded, x.shape)
 
     return jnp.clip(x, inward(lower, side=-1), inward(upper, side=1))
 
 
 def _shrunk_to(radius: Scalar, size: Scalar, params: Named, dtypes: dict[str, Any]) -> Named:
-    """Scale down to `radius`, less a margin for all the rounding that is still to come."""
+    """Scale parameters of norm `size` down to `radius`, minus a margin for later rounding."""
     storage = max((float(jnp.finfo(d).eps) for d in dtypes.values() if is_half(d)), default=0.0)
     arithmetic = 2 * max(float(jnp.finfo(x.dtype).eps) for x in params.values())
     limit = radius.astype(size.dtype) * (1 - storage)
@@ -191,8 +204,8 @@ def _shrunk_to(radius: Scalar, size: Scalar, params: Named, dtypes: dict[str, An
     return {name: times(factor, x) for name, x in params.items()}
 
 
-def _sum(params: Named) -> Scalar:
-    return total(map(jnp.sum, params.values()))
+def _l1_norm(params: Named) -> Scalar:
+    return total(jnp.sum(abs(x)) for x in params.values())
 
 
 def _onto_simplex(params: Named, mass: Scalar) -> Named:
@@ -201,7 +214,7 @@ def _onto_simplex(params: Named, mass: Scalar) -> Named:
     flat: Float[Array, " n"] = jnp.concatenate([x.ravel().astype(dtype) for x in params.values()])
     if flat.size == 0:
         return params
-    top = jnp.max(flat)  # measured from here, large entries do not swamp the mass
+    top = jnp.max(flat)  # subtracting it keeps large entries from rounding `mass` away
     sums = jnp.cumsum(jnp.sort(flat - top, descending=True))
     threshold = jnp.max((sums - mass.astype(dtype)) / jnp.arange(1, flat.size + 1, dtype=dtype))
     return {

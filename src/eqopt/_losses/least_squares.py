@@ -1,4 +1,4 @@
-"""A loss that shows its residuals."""
+"""A least-squares loss, which gives solvers access to its residuals."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,8 @@ class LeastSquares(eqx.Module):
 
     Attributes:
         residual_fn: `(params, *args, **kwargs) -> residuals`, real or complex.
-        has_aux: `residual_fn` returns `(residuals, aux)`, and the loss is then `(loss, aux)`.
+        has_aux: Whether `residual_fn` returns `(residuals, aux)`. The loss then returns
+            `(loss, aux)`.
 
     Example:
         ```python
@@ -42,11 +43,12 @@ class LeastSquares(eqx.Module):
 
     @classmethod
     def pointwise(cls, *fns: Callable[[Any, Any], PyTree]) -> Self:
-        """A loss of `(params, *points)`, where `fns[i](params, point)` maps over `points[i]`.
+        """A least-squares loss whose residuals each depend on a single point of the data.
 
-        Each argument is an array, or a tree of arrays, with a row for each point. The Jacobian
-        then costs one reverse pass over each point, and not a pass over all points for each
-        parameter. That suits a network with many weights.
+        Call it as `loss(params, *points)`, with one argument for each function. `points[i]` is an
+        array, or a tree of arrays, with a row for each point, and `fns[i](params, point)` returns
+        the residuals of one row. The Jacobian then costs one reverse pass per point, instead of a
+        pass over all points for each parameter. That suits a network with many weights.
 
         Example:
             ```python
@@ -69,7 +71,10 @@ class LeastSquares(eqx.Module):
         return residuals
 
     def terms(self, *args: Any, **kwargs: Any) -> list[Term]:
-        """For a `pointwise` loss, each function with its points. Otherwise the list is empty."""
+        """For a `pointwise` loss, the pairs `(function, points)`. Otherwise an empty list.
+
+        Solvers read these through `Context.residual_terms`, to build the Jacobian point by point.
+        """
         if not isinstance(self.residual_fn, _Pointwise):
             return []
         return self.residual_fn.terms(*args, **kwargs)
@@ -111,7 +116,7 @@ class _Pointwise(eqx.Module):
             lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(rows)}
             if len(lengths) != 1 or () in lengths:
                 raise TypeError(
-                    f"Argument {position} of a pointwise loss must hold arrays with one row for "
+                    f"points[{position}] of a pointwise loss must hold arrays with one row for "
                     f"each point, but their shapes are {jax.tree.map(jnp.shape, rows)}."
                 )
         return list(map(Term, self.functions, points))

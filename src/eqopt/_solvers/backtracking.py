@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool
 from .._base import AbstractWrapper, Context, Hyper, Inner, Leaf, hyper, option, tracked
 from .._math import Flag, Named, Scalar, Tensor, all_finite, any_nonzero, difference, dot, select
 from .searches import line
-from .searches.armijo import Ladder, armijo_search
+from .searches.armijo import StepSizes, armijo_search
 from .solver import AbstractLineSearch, Evaluation, StoredGradient
 
-_LEFT_BEHIND = "it keeps weights of its own, which a shortened step would leave behind"
+_STORES_WEIGHTS = "it stores a copy of the weights, which would be wrong after a shortened step"
 
 
 class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
@@ -24,13 +24,13 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
 
     $$f(\theta + \alpha d) \le f(\theta) + c \min(0, \alpha \nabla f(\theta)^\top d)$$
 
-    and the loss is finite. So the loss never rises. It needs `descend` in place of `step`.
+    and the loss is finite. So the loss never rises. Use `descend` in place of `step`.
 
     If no trial passes, the parameters are returned exactly unchanged. The state and the count of
     `inner` still advance, unless the gradient is not finite, so that momentum can change direction.
-    Each failure in a row squares $\rho$, which soon reaches even a step that is many orders of
-    magnitude shorter. Constraints of `inner` hold at every trial, so start from parameters that
-    meet them.
+    Each consecutive failure squares $\rho$, so the search soon reaches steps that are many orders
+    of magnitude shorter. Every trial is projected onto the constraints of `inner`, so start from
+    parameters that meet them.
 
     `metrics()` adds `search_failed`, `search_trials` and `step_size` ($\alpha$, or 0 after
     a failure), which all describe the last step.
@@ -68,9 +68,9 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
     max_learning_rate: Hyper = hyper(1.0, above=0)
 
     _last_accepted: Scalar = tracked(None)
-    _stride: Scalar = tracked(None)  # the power of `decrease_factor` between two trials
+    _exponent: Scalar = tracked(None, key="stride")  # of `decrease_factor`, between two trials
 
-    # Each trial is constrained already, and the one that passed must not move again.
+    # Each trial has been projected already, so the accepted one is not moved again.
     moves_weights = False
     exact_slots = ("grad",)
     refuses = {
@@ -78,9 +78,9 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
             "its step comes from several batches, and the search would judge it on one",
             "Sum the batches within the loss instead.",
         ),
-        "owns_weights": (_LEFT_BEHIND, "Search along the step of another rule."),
-        "averages": _LEFT_BEHIND,
-        "keeps_weights": _LEFT_BEHIND,
+        "owns_weights": (_STORES_WEIGHTS, "Search along the step of another rule."),
+        "averages": _STORES_WEIGHTS,
+        "keeps_weights": _STORES_WEIGHTS,
     }
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> StoredGradient:
@@ -88,7 +88,7 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
 
     def start(self, params: Named, ctx: Context) -> Self:
         search = super().start(params, ctx)
-        return search.evolve(_last_accepted=search.step_size + 1, _stride=search.step_size + 1)
+        return search.evolve(_last_accepted=search.step_size + 1, _exponent=search.step_size + 1)
 
     def last_evaluation(self, ctx: Context) -> Evaluation | None:
         return super().last_evaluation(ctx) if self.store_grad else None
@@ -96,53 +96,54 @@ class Backtracking(AbstractLineSearch, AbstractWrapper[Inner, StoredGradient]):
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         proposal, inner, proposed = ctx.run(self.inner, grads, params)
         direction = difference(proposal, params)
-        is_sound, is_still, descends = _inspect(grads, ctx.value_and_grad()[1], direction)
-        may_move = is_sound & proposed
+        _, loss_grads = ctx.value_and_grad()  # `grads` may have been transformed on the way here
+        is_finite, is_zero, is_downhill = _inspect(grads, loss_grads, direction)
+        may_move = is_finite & proposed
 
-        def settle(point: Named) -> Named:
+        def as_params(point: Named) -> Named:
             return ctx.rounded(ctx.constrain(inner, point), "kept")
 
-        outcome, has_room = armijo_search(
+        outcome, can_shrink = armijo_search(
             ctx,
             params,
             direction,
-            settle,
-            self._ladder(),
+            as_params,
+            self._step_sizes(),
             self.slope_rtol,
-            wanted=may_move & ~is_still,
+            when=may_move & ~is_zero,
             with_grads=self.store_grad,
         )
-        search = self._adapted(outcome, has_room, descends, self.max_learning_rate)
-        params = select(outcome.found, settle(line.along(params, outcome.step, direction)), params)
+        search = self._adapted(outcome, can_shrink, is_downhill)
+        params = select(
+            outcome.found, as_params(line.along(params, outcome.step, direction)), params
+        )
         outcome = line.differentiable(outcome, params, ctx)
         # A step of zero leaves nothing to search for, which is no failure.
-        outcome = outcome._replace(found=outcome.found | (may_move & is_still))
-        if not self.within("guards"):  # a guard must get to count what it refused
-            inner = select(is_sound, inner, self.inner)
-        return params, search.evolve(inner=inner)._reporting(outcome, ctx), outcome.found
+        outcome = outcome._replace(found=outcome.found | (may_move & is_zero))
+        if not self.within("guards"):  # an inner guard must keep its count of skipped steps
+            inner = select(is_finite, inner, self.inner)
+        return params, search.evolve(inner=inner)._with_outcome(outcome, ctx), outcome.found
 
-    def _ladder(self) -> Ladder:
-        grow, shrink, largest = (
-            x.astype(self._stride.dtype)
-            for x in (self.increase_factor, self.decrease_factor, self.max_learning_rate)
-        )
-        first = jnp.minimum(grow * self._last_accepted, largest)
-        return Ladder(first, shrink**self._stride, self.max_steps)
+    def _step_sizes(self) -> StepSizes:
+        dtype = self._exponent.dtype
+        increased = self.increase_factor.astype(dtype) * self._last_accepted
+        first = jnp.minimum(increased, self.max_learning_rate.astype(dtype))
+        factor = self.decrease_factor.astype(dtype) ** self._exponent
+        return StepSizes(first, factor, self.max_steps)
 
-    def _adapted(
-        self, outcome: line.Outcome, has_room: Array, descends: Array, largest: Scalar
-    ) -> Self:
-        """Reach further if every trial was too long, and start over if one was too short."""
-        dtype = self._stride.dtype
-        last = jnp.where(has_room, self._last_accepted, largest.astype(dtype))
-        stride = jnp.where(descends & (outcome.trials > 0), 2 * self._stride, self._stride)
+    def _adapted(self, outcome: line.Outcome, can_shrink: Array, is_downhill: Array) -> Self:
+        """Shrink faster if every trial was too long. Start over if one was too short to move."""
+        dtype = self._exponent.dtype
+        last = jnp.where(can_shrink, self._last_accepted, self.max_learning_rate.astype(dtype))
+        exponent = jnp.where(is_downhill & (outcome.trials > 0), 2 * self._exponent, self._exponent)
         return self.evolve(
             _last_accepted=jnp.where(outcome.found, outcome.step.astype(dtype), last),
-            _stride=jnp.where(outcome.found | ~has_room, 1, stride),
+            _exponent=jnp.where(outcome.found | ~can_shrink, 1, exponent),
         )
 
 
 @jax.jit
-def _inspect(grads: Named, true_grads: Named, direction: Named) -> tuple[Bool[Array, ""], ...]:
-    is_sound = all_finite([*grads.values(), *true_grads.values()])
-    return is_sound, ~any_nonzero(direction), dot(true_grads, direction) < 0
+def _inspect(grads: Named, loss_grads: Named, direction: Named) -> tuple[Bool[Array, ""], ...]:
+    """Whether the gradients are finite, the direction is zero, and the direction is downhill."""
+    is_finite = all_finite([*grads.values(), *loss_grads.values()])
+    return is_finite, ~any_nonzero(direction), dot(loss_grads, direction) < 0

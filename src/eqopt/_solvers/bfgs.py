@@ -19,8 +19,8 @@ from .wolfe_solver import AbstractWolfeSolver, LineStep
 class BFGS(AbstractWolfeSolver[StoredGradient]):
     r"""BFGS with a full matrix, for smooth, full-batch losses of up to 10,000 real numbers.
 
-    From each change $s$ of the parameters and $y$ of the gradient it updates its estimate of
-    the inverse Hessian, which starts as $\frac{s^\top y}{y^\top y} I$:
+    With $s$ the change of the parameters in a step and $y$ that of the gradient, it updates its
+    estimate of the inverse Hessian, which starts as $\frac{s^\top y}{y^\top y} I$:
 
     $$H \leftarrow \frac{1}{\tau} \left(H - \frac{H y y^\top H}{y^\top H y}
     + \phi \, (y^\top H y) \, v v^\top\right) + \frac{s s^\top}{s^\top y},
@@ -68,37 +68,39 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
         return super().start(params, ctx).evolve(_inverse_hessian=jnp.eye(x.size, dtype=x.dtype))
 
     def carry_from(self, old: Any, fresh: Set[str], changed: Set[str]) -> Self:
-        rule = super().carry_from(old, fresh, changed)
+        solver = super().carry_from(old, fresh, changed)
         if fresh or changed or old._inverse_hessian.shape != self._inverse_hessian.shape:
-            return rule.restarted().evolve(_inverse_hessian=self._inverse_hessian)
-        return rule
+            return solver.restarted().evolve(_inverse_hessian=self._inverse_hessian)
+        return solver
 
     def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
         g = as_vector(grads)
         units = _units(params, ctx)
+        # Without a history, go down the gradient, by at most 1 in these units.
         steepest = units * (units * g / jnp.maximum(global_norm([units * g]), 1))
         quasi_newton = self._estimate(_free_entries(params, ctx)) @ g
         return as_tree(-jnp.where(self.history_length == 0, steepest, quasi_newton), params)
 
     def learn(self, step: LineStep, ctx: Context) -> Self:
-        free, is_fresh = _free_entries(step.params, ctx), self.history_length == 0
+        free, is_first = _free_entries(step.params, ctx), self.history_length == 0
         s, y = as_vector(step.s), as_vector(step.y)
         if free is not None:
             y = jnp.where(free, y, 0)
-        # Where the pair is unusable, ones keep the arithmetic and its derivative finite.
+        # If s and y are unusable, ones keep the arithmetic and its derivative finite.
         s, y = jnp.where(step.has_curvature, s, 1), jnp.where(step.has_curvature, y, 1)
 
         units = _units(step.params, ctx)
         y_norm = global_norm([units * y])
         first_estimate = jnp.diag(s @ y / y_norm / y_norm * units**2)
-        h = jnp.where(is_fresh, first_estimate, self._estimate(free))
+        h = jnp.where(is_first, first_estimate, self._estimate(free))
         tau = phi = jnp.ones((), s.dtype)
         if self.scaling == "broyden" and s.size > 1:
-            # Along an unbent line, s = -length * H g, which gives s H^-1 s without an inverse.
-            is_known = step.has_curvature & ~is_fresh & _is_unbent(step, ctx)
+            # Along a straight line, s = -length * H g, which gives s H^-1 s without an inverse.
+            is_known = step.has_curvature & ~is_first & _is_straight(step, ctx)
             s_g = s @ as_vector(step.grads)
             b = jnp.where(is_known, -step.length.astype(s.dtype) * s_g / (s @ y), 1)
-            tau, phi = jnp.where(is_known, _self_scaled(b, y @ (h @ y) / (s @ y), s.size), 1)
+            chosen = _broyden_parameters(b, y @ (h @ y) / (s @ y), s.size)
+            tau, phi = jnp.where(is_known, chosen, 1)
 
         updated = _updated(h, s, y, tau, phi)
         is_usable = step.has_curvature & all_finite([updated])
@@ -113,7 +115,7 @@ class BFGS(AbstractWolfeSolver[StoredGradient]):
 
 
 def _units(params: Named, ctx: Context) -> Vector:
-    """`ctx.units` as a vector. Both parts of a complex entry have the same."""
+    """`ctx.units` as a vector. The two parts of a complex entry share their unit."""
     if not ctx.units:
         return jnp.ones_like(as_vector(params))
     return as_vector({name: bounds.filled(x, ctx.units[name]) for name, x in params.items()})
@@ -128,7 +130,7 @@ def _free_entries(params: Named, ctx: Context) -> Bool[Array, " n"] | None:
     return ~bounds.blocked(-as_vector(grads), as_vector(params), lower, upper)
 
 
-def _is_unbent(step: LineStep, ctx: Context) -> Bool[Array, ""]:
+def _is_straight(step: LineStep, ctx: Context) -> Bool[Array, ""]:
     """Whether the step followed its direction to the end, with no bound in the way."""
     if not ctx.bounds:
         return jnp.array(True)
@@ -139,20 +141,23 @@ def _is_unbent(step: LineStep, ctx: Context) -> Bool[Array, ""]:
 
 @jax.jit
 def _updated(h: Matrix, s: Vector, y: Vector, tau: Scalar, phi: Scalar) -> Matrix:
-    def square(x: Vector) -> Matrix:
+    """The update of the class's docstring. Roots are taken first, so that nothing overflows."""
+
+    def outer(x: Vector) -> Matrix:
         return jnp.outer(x, x)
 
     hy = h @ y
     sy, yhy = s @ y, y @ hy
     v = s / sy - hy / yhy
-    unit = jnp.sqrt(yhy)
-    return (h - square(hy / unit) + phi * square(unit * v)) / tau + square(s / jnp.sqrt(sy))
+    root = jnp.sqrt(yhy)
+    return (h - outer(hy / root) + phi * outer(root * v)) / tau + outer(s / jnp.sqrt(sy))
 
 
-def _self_scaled(b: Scalar, h: Scalar, n: int) -> Vector:
-    """`tau` and `phi`, from `b = s H^-1 s / s y` and `h = y H y / s y`."""
+def _broyden_parameters(b: Scalar, h: Scalar, n: int) -> Vector:
+    """`tau` and `phi` by Al-Baali's rule, from `b = s H^-1 s / s y` and `h = y H y / s y`."""
     a = jnp.maximum(b * h - 1, jnp.finfo(b.dtype).eps ** 0.5)
-    rho = jnp.minimum(1, h / (1 + a) / (1 + jnp.sqrt(a / (1 + a))))  # h (1 - sqrt(a / (1 + a)))
+    # This is h (1 - sqrt(a / (1 + a))), written so that it does not cancel.
+    rho = jnp.minimum(1, h / (1 + a) / (1 + jnp.sqrt(a / (1 + a))))
     theta = jnp.maximum((rho - 1) / a, jnp.minimum(1 / rho, (1 - b) / b))
     sigma = 1 + a * theta
     limit, root = jnp.minimum(1, 1 / b), sigma ** (1 / (1 - n))

@@ -24,14 +24,14 @@ class LBFGSState(TypedDict):
 class LBFGS(AbstractWolfeSolver[LBFGSState]):
     r"""Limited-memory BFGS with a strong-Wolfe line search, for smooth, full-batch losses.
 
-    It keeps the last few changes $s$ of the parameters and $y$ of the gradient. They
-    define an estimate $H$ of the inverse Hessian, by applying
+    It keeps the last few pairs of a change $s$ of the parameters and the change $y$ of the
+    gradient. Its estimate $H$ of the inverse Hessian starts as $\frac{s^\top y}{y^\top y} I$ for
+    the newest pair, and is updated by each pair in turn:
 
     $$H \leftarrow (I - \rho s y^\top) H (I - \rho y s^\top) + \rho s s^\top,
     \qquad \rho = 1 / s^\top y$$
 
-    for each pair in turn to $\frac{s^\top y}{y^\top y} I$ of the newest. Along
-    $d = -\eta H g$ it then searches, from $\alpha = 1$, for a step with
+    It then searches along $d = -\eta H g$, starting at $\alpha = 1$, for a step with
 
     $$f(\theta + \alpha d) \le f(\theta) + c_1 \alpha g^\top d, \qquad
     |\nabla f(\theta + \alpha d)^\top d| \le c_2 |g^\top d|$$
@@ -80,13 +80,14 @@ class LBFGS(AbstractWolfeSolver[LBFGSState]):
     def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
         memory = self._memory(ctx)
         if ctx.bounds:  # the entries that a bound holds drop out of every pair
-            downhill = {name: -x for name, x in ctx.value_and_grad()[1].items()}
+            _, full_grads = ctx.value_and_grad()
+            downhill = {name: -x for name, x in full_grads.items()}
             memory = _Memory(*(where_free(rows, downhill, params, ctx.bounds) for rows in memory))
         return _direction(memory, self.history_length, grads, ctx.units)
 
     def learn(self, step: LineStep, ctx: Context) -> Self:
         oldest = self.history_length % self.memory_size
-        s, y = _remembered(self._memory(ctx), oldest, _Memory(step.s, step.y), step.has_curvature)
+        s, y = _with_pair(self._memory(ctx), oldest, _Memory(step.s, step.y), step.has_curvature)
         return ctx.with_slots(self, diff_params_memory=s, diff_updates_memory=y)
 
     def _memory(self, ctx: Context) -> "_Memory":
@@ -101,7 +102,7 @@ class _Memory(NamedTuple):
 
 
 @jax.jit
-def _direction(memory: _Memory, pairs: Count, grads: Named, units: Named) -> Named:
+def _direction(memory: _Memory, history_length: Count, grads: Named, units: Named) -> Named:
     """`-H @ grads`, by the two-loop recursion. `H` starts as a multiple of `units` squared."""
     if not grads:
         return {}
@@ -110,26 +111,28 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, units: Named) -> Nam
         return {name: units[name] * x for name, x in arrays.items()} if units else arrays
 
     size = len(jax.tree.leaves(memory)[0])
-    rows = (pairs % size + jnp.arange(size, dtype=pairs.dtype)) % size  # oldest first
+    oldest = history_length % size
+    rows = (oldest + jnp.arange(size, dtype=oldest.dtype)) % size
 
     def pair(row: Count) -> _Memory:
         return jax.tree.map(lambda x: x[row], memory)
 
-    def peel(q: Named, row: Count) -> tuple[Named, tuple[Scalar, Scalar]]:
+    def first_loop(q: Named, row: Count) -> tuple[Named, tuple[Scalar, Scalar]]:
         s, y = pair(row)
-        # Taken from the rows themselves, since `carry` may have dropped some parameters.
+        # This is recomputed and not stored, because `carry` may have dropped some parameters.
         curvature = dot(s, y)
-        is_usable = (row < pairs) & (curvature > 0) & (curvature < jnp.inf)
+        is_usable = (row < history_length) & (curvature > 0) & (curvature < jnp.inf)
         curvature = jnp.where(is_usable, curvature, 0)
         weight = divide(dot(s, q), curvature)
         return line.along(q, -weight, y), (weight, curvature)
 
-    def restore(r: Named, entry: tuple) -> tuple[Named, None]:
+    def second_loop(r: Named, entry: tuple) -> tuple[Named, None]:
         row, weight, curvature = entry
         s, y = pair(row)
         return line.along(r, weight - divide(dot(y, r), curvature), s), None
 
-    q, (weights, curvatures) = lax.scan(peel, grads, rows, reverse=True)
+    q, (weights, curvatures) = lax.scan(first_loop, grads, rows, reverse=True)
+    # The newest usable pair sets the scale. Without one, the step has a length of at most 1.
     newest = size - 1 - jnp.argmax(curvatures[::-1] > 0)
     y_norm = global_norm(in_units(pair(rows[newest]).y).values())
     scale = jnp.where(
@@ -138,12 +141,12 @@ def _direction(memory: _Memory, pairs: Count, grads: Named, units: Named) -> Nam
         1 / jnp.maximum(global_norm(in_units(grads).values()), 1),
     )
     r = in_units({name: times(scale, x) for name, x in in_units(q).items()})
-    r, _ = lax.scan(restore, r, (rows, weights, curvatures))
+    r, _ = lax.scan(second_loop, r, (rows, weights, curvatures))
     return {name: -x for name, x in r.items()}
 
 
 @jax.jit
-def _remembered(memory: _Memory, row: Count, pair: _Memory, is_usable: Array) -> _Memory:
+def _with_pair(memory: _Memory, row: Count, pair: _Memory, is_usable: Array) -> _Memory:
     def remember(rows: Array, new: Array) -> Array:
         return rows.at[row].set(jnp.where(is_usable, new, rows[row]))
 

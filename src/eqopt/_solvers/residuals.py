@@ -13,7 +13,7 @@ from .._math.vector import Matrix, Vector, as_tree, as_vector
 
 
 class Residuals:
-    """A function from the parameters to the residuals, each as one real vector."""
+    """The residuals as a function of the parameters, with both as one real vector."""
 
     def __init__(self, terms: Sequence[Term], like: Named):
         self._terms = terms

@@ -1,4 +1,4 @@
-"""What every optimizer that searches the loss tells `minimize` and its user."""
+"""The base classes of solvers, and what they report to `minimize`."""
 
 import abc
 from collections.abc import Set
@@ -46,12 +46,12 @@ class Evaluation(NamedTuple):
 class AbstractSolver(AbstractOptimizer):
     """An optimizer that tries out steps on the loss, and takes only one that lowers it.
 
-    Derive from this and from `AbstractTreeRule` or `AbstractWrapper`. `minimize` then uses what it
-    reports to tell when no more progress can be made. For a method that only has to choose a
-    direction, `AbstractWolfeSolver` does the rest.
+    To write one, derive from this class and from `AbstractTreeRule` or `AbstractWrapper`.
+    `minimize` uses the fields and methods below to tell when no more progress can be made. If your
+    method only chooses a direction, derive from `AbstractWolfeSolver` instead.
 
     Attributes:
-        search_failed: Whether the last step found nothing lower. Set it in `apply`.
+        search_failed: Whether the last step found no lower loss. Set it in `apply`.
         search_trials: How many points the last step tried. Set it in `apply`.
     """
 
@@ -72,12 +72,15 @@ class StoredGradient(TypedDict):
 
 
 class AbstractLineSearch(AbstractSolver):
-    """A solver whose step ends on a line. If it has the slot `grad`, it keeps the last trial."""
+    """A solver that ends each step with a line search.
+
+    If it has the slot `grad`, it stores the loss and the gradient at the point that it accepted.
+    """
 
     step_size: Scalar = tracked(None)
-    # `init` cannot know the dtype of the loss, so the value is held as wide as JAX allows.
+    # `init` cannot know the dtype of the loss, so the value is stored in JAX's widest float.
     _value: Scalar = tracked(None)
-    _value_bits: Count = tracked(0)  # its true width, or 0 while nothing is stored
+    _value_bits: Count = tracked(0)  # the width of the loss's dtype, or 0 while nothing is stored
 
     needs = ("loss",)
 
@@ -97,7 +100,7 @@ class AbstractLineSearch(AbstractSolver):
             value = value.astype(f"float{bits}")
         return Evaluation(value, ctx.slot(self, "grad"), is_valid=bits > 0)
 
-    def _reporting(self, outcome: Outcome, ctx: Context) -> Self:
+    def _with_outcome(self, outcome: Outcome, ctx: Context) -> Self:
         """A copy that reports how a search ended, and keeps the loss and gradient there."""
         search = self.evolve(
             search_failed=~outcome.found, search_trials=outcome.trials, step_size=outcome.step
@@ -105,7 +108,7 @@ class AbstractLineSearch(AbstractSolver):
         old_grads = ctx.slot(self, "grad")
         if not old_grads:
             return search
-        # A stored NaN would be handed back for ever, even once the data are fixed.
+        # A stored NaN would be reused at every later step, even after the data were fixed.
         is_usable = all_finite([outcome.value, *outcome.grads.values()])
         search = ctx.with_slots(search, grad=select(is_usable, outcome.grads, old_grads))
         return search.evolve(

@@ -27,14 +27,17 @@ from .._math import (
     times,
 )
 from .._math.bounds import clipped, free_gradient, where_free
+from .point import Point
 from .searches import line
 from .searches.wolfe import Conditions, wolfe_search
 from .solver import AbstractLineSearch
 
 State = TypeVar("State", default=Slots)
 
-_ROUNDING = {32: 1e-6, 64: 1e-10}  # the relative error assumed of a loss, by its bits
-_PATIENCE = 100  # how many steps may go by the slope alone between two falls beyond that
+_RELATIVE_ERROR = {32: 1e-6, 64: 1e-10}  # that a loss is assumed to have, by its width in bits
+# Near a minimum, rounding hides the changes of the loss, and steps are accepted by their slope
+# alone. After this many such steps that do not lower the loss, each step must lower it.
+_MAX_IDLE_STEPS = 100
 
 
 class LineStep(NamedTuple):
@@ -42,7 +45,7 @@ class LineStep(NamedTuple):
 
     Attributes:
         params: Where the step began.
-        grads: The gradient there, as `direction` took it.
+        grads: The gradient there, as it was passed to `direction`.
         direction: What `direction` returned.
         length: The multiple of `direction` that the search took.
         s: The change of the parameters.
@@ -62,14 +65,16 @@ class LineStep(NamedTuple):
 class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[State]):
     r"""A solver that searches along a direction of your choice, as `LBFGS` and `BFGS` do.
 
-    Implement `direction`, and `learn` if it remembers anything. From $\alpha = 1$, the search
-    looks along $d = \eta \cdot$ `direction` for a step that meets the strong Wolfe conditions:
+    Implement `direction`, and also `learn` if the method has a memory. Starting at $\alpha = 1$,
+    the search looks along $d = \eta \cdot$ `direction` for a step that meets the strong Wolfe
+    conditions:
 
     $$f(\theta + \alpha d) \le f(\theta) + c_1 \alpha g^\top d, \qquad
     |\nabla f(\theta + \alpha d)^\top d| \le c_2 |g^\top d|$$
 
-    It respects the bounds of `Projected`, reports to `minimize`, and stores the last gradient in
-    the slot `grad`. So an `init_leaf` of your own must add to the slots of `super().init_leaf`.
+    It respects the bounds of `Projected` and works in `minimize`. It stores the last gradient in
+    the slot `grad`, so if you override `init_leaf`, keep the slots of `super().init_leaf`.
+    `metrics()` adds the last step's `step_size` ($\alpha$), `search_trials` and `search_failed`.
 
     Attributes:
         learning_rate: $\eta$, which only sets the first trial of each search.
@@ -96,14 +101,14 @@ class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[S
     curv_rtol: Hyper = hyper(0.9, above=0, below=1)
 
     _history_length: Count = tracked(0, key="pairs")
-    _idle_steps: Count = tracked(0)  # since the loss last fell by more than its rounding
+    _idle_steps: Count = tracked(0)  # since the loss last fell by more than its rounding error
 
     traits = ("takes_bounds",)
     exact_slots = ("grad",)
 
     @property
     def history_length(self) -> Count:
-        """The number of steps with curvature since the solver began, or since a search failed.
+        """The number of steps with `has_curvature` since the start, or since a search failed.
 
         At 0, `direction` should forget what it has learnt, and point straight downhill.
         """
@@ -130,35 +135,34 @@ class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[S
         line_step = {name: times(self.learning_rate, x) for name, x in direction.items()}
         line_step = where_free(line_step, line_step, params, ctx.bounds)
 
-        must_fall = self._idle_steps >= _PATIENCE
+        must_decrease = self._idle_steps >= _MAX_IDLE_STEPS
         slack = _rounding_error(ctx.value)
-        conditions = Conditions(self.slope_rtol, self.curv_rtol, slack, must_fall, self.max_steps)
+        conditions = Conditions(
+            self.slope_rtol, self.curv_rtol, slack, must_decrease, self.max_steps
+        )
         outcome = wolfe_search(ctx, params, line_step, conditions)
 
         moved = clipped(line.along(params, outcome.step, line_step), ctx.bounds)
         moved = select(outcome.found, ctx.rounded(moved, "kept"), params)
         outcome = line.differentiable(outcome, moved, ctx)
         s = difference(ctx.rounded(moved), ctx.rounded(params))
-        start = _Position(params, *ctx.value_and_grad())
-        verdict = _judge(
+        start = Point(params, *ctx.value_and_grad())
+        assessment = _assess(
             self._history_length, self._idle_steps, start, moved, s, line_step, outcome
         )
 
         length = times(self.learning_rate, outcome.step)
-        step = LineStep(params, free_grads, direction, length, s, verdict.y, verdict.has_curvature)
-        solver = self.learn(step, ctx).evolve(
-            _history_length=verdict.history_length, _idle_steps=verdict.idle_steps
+        step = LineStep(
+            params, free_grads, direction, length, s, assessment.y, assessment.has_curvature
         )
-        return moved, solver._reporting(outcome._replace(found=verdict.found), ctx), verdict.found
+        solver = self.learn(step, ctx).evolve(
+            _history_length=assessment.history_length, _idle_steps=assessment.idle_steps
+        )
+        outcome = outcome._replace(found=assessment.found)
+        return moved, solver._with_outcome(outcome, ctx), outcome.found
 
 
-class _Position(NamedTuple):
-    params: Named
-    value: Scalar
-    grads: Named
-
-
-class _Verdict(NamedTuple):
+class _Assessment(NamedTuple):
     found: Flag
     y: Named
     has_curvature: Flag
@@ -167,38 +171,40 @@ class _Verdict(NamedTuple):
 
 
 @jax.jit
-def _judge(
+def _assess(
     history_length: Count,
     idle_steps: Count,
-    start: _Position,
+    start: Point,
     moved: Named,
     s: Named,
     direction: Named,
     outcome: line.Outcome,
-) -> _Verdict:
-    """Whether a search succeeded, and what follows for the solver's two counters."""
-    is_sound = all_finite([start.value, *start.grads.values()])
+) -> _Assessment:
+    """Whether a search succeeded, and the new values of the solver's two counters."""
+    is_finite = all_finite([start.value, *start.grads.values()])
     is_stuck = any_nonzero(direction) & ~differ(moved, start.params)
 
     y = difference(outcome.grads, start.grads)
     curvature = dot(s, y)
     has_curvature = (curvature > 0) & (curvature < jnp.inf)
     history_length = jnp.where(has_curvature, increment(history_length), history_length)
-    # A batch that is not finite says nothing against what the solver has learnt.
-    history_length = jnp.where(is_sound & is_stuck, 0, history_length)
-    idle_steps = jnp.where(is_sound, _idle_steps(idle_steps, start, s, outcome.value), idle_steps)
-    return _Verdict(is_sound & ~is_stuck, y, has_curvature, history_length, idle_steps)
+    # Forget the history after a failure, unless the cause was a batch that is not finite.
+    history_length = jnp.where(is_finite & is_stuck, 0, history_length)
+    idle_steps = jnp.where(is_finite, _idle_steps(idle_steps, start, s, outcome.value), idle_steps)
+    return _Assessment(is_finite & ~is_stuck, y, has_curvature, history_length, idle_steps)
 
 
-def _idle_steps(so_far: Count, start: _Position, move: Named, value: Scalar) -> Count:
-    """Count the steps that the value did not vouch for, so that they come to an end."""
-    fall = start.value - value.astype(start.value.dtype)
+def _idle_steps(so_far: Count, start: Point, move: Named, value: Scalar) -> Count:
+    """Count the steps that did not lower the loss. A clear decrease resets the count."""
+    decrease = start.value - value.astype(start.value.dtype)
     # A move within the last bits of the parameters shows that the slope is mere noise too.
     last_bits = (16 * jnp.finfo(x.dtype).eps * x for x in start.params.values())
     is_noise = global_norm(move.values()) <= global_norm(last_bits)
-    idle_steps = jnp.where(fall > 0, so_far, so_far + jnp.where(is_noise, _PATIENCE // 5, 1))
-    return jnp.where(fall > _rounding_error(start.value), 0, jnp.minimum(idle_steps, _PATIENCE))
+    weight = jnp.where(is_noise, _MAX_IDLE_STEPS // 5, 1)
+    idle_steps = jnp.where(decrease > 0, so_far, so_far + weight)
+    idle_steps = jnp.minimum(idle_steps, _MAX_IDLE_STEPS)
+    return jnp.where(decrease > _rounding_error(start.value), 0, idle_steps)
 
 
 def _rounding_error(value: Scalar) -> Scalar:
-    return _ROUNDING[jnp.finfo(value.dtype).bits] * abs(value)
+    return _RELATIVE_ERROR[jnp.finfo(value.dtype).bits] * abs(value)

@@ -9,11 +9,12 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from ..._engine.step.context import StepContext
-from ..._math import Count, Flag, Named, Scalar, all_finite, differ, select, widened
+from ..._math import Count, Flag, Named, Scalar, differ, select, widened
 from ..._math.vector import as_vector
 from ..._protocol.nesting import having
+from ..point import Point
 from ..solver import AbstractSolver, Evaluation
-from .problem import Point, Problem, changing
+from .problem import Problem, changing
 from .review import LARGEST_DENSE, reviewed
 from .saddle import is_on_a_saddle
 from .stopping import (
@@ -131,7 +132,7 @@ class Loop:
             progress, meets_gtol = self._by_gradient(problem, progress, point)
         is_done = (meets_gtol & problem.is_feasible(point.params)) | (self._size == 0)
         status = marked(is_done, Status.GTOL, RUNNING)
-        status = marked(~_is_finite(point), Status.NONFINITE, status)
+        status = marked(~point.is_finite(), Status.NONFINITE, status)
 
         units = {}
         if self._takes_units:
@@ -177,10 +178,10 @@ class Loop:
         status = marked(problem.is_feasible(new.params), status, RUNNING)
         if evaluation is not None and evaluation.is_minimum is not None:
             status = marked(status == RUNNING, self._by_solver(evaluation, progress), status)
-        status = marked(~_is_finite(new), Status.NONFINITE, status)
+        status = marked(~new.is_finite(), Status.NONFINITE, status)
 
         stepped = Run(new, opt, run.steps + 1, status, progress, run.units)
-        is_undone = ~_is_finite(new) | (meets_gtol & is_late)
+        is_undone = ~new.is_finite() | (meets_gtol & is_late)
         return select(is_undone, run._replace(status=status), stepped)
 
     def _by_solver(self, evaluation: Evaluation, progress: Progress) -> Count:
@@ -221,7 +222,7 @@ class Loop:
         if problem.may_be_moved:
             point = Point(review.lower, *problem.value_and_grad(review.lower))
             opt = changing(run.opt, AbstractSolver, lambda solver: solver.restarted())
-            moves &= _is_finite(point)
+            moves &= point.is_finite()
             run = select(moves, run._replace(point=point, opt=opt), run)
         is_scheduled = progress.next_units != _NEVER
         progress = progress._replace(
@@ -259,7 +260,3 @@ def _measured(problem: Problem, known: Evaluation | None, old: Point, params: Na
     if is_current:
         return select(has_moved, Point(params, value, known.grads), old)
     return Point(params, *problem.value_and_grad(params))
-
-
-def _is_finite(point: Point) -> Bool[Array, ""]:
-    return all_finite(jax.tree.leaves(point))

@@ -20,7 +20,7 @@ from ..._math.vector import as_tree, as_vector
 from ..._protocol.component import is_initialised, setup_of
 from ..._protocol.hyper import Domain
 from ..._protocol.nesting import having
-from ..constrained import AbstractConstrained
+from ..constraints.interface import AbstractConstrained
 from .implicit import Minimum, with_derivative
 from .inputs import BoundsLike, Interval, as_box, check_is_floating, read_bounds
 from .loop import Loop, Run

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,10 @@ from ..._model.paths import Flat, Structure
 from ..._protocol.component import Component, setup_of
 from ..._protocol.nesting import components, having, map_components
 from ..._protocol.tags import Tag
-from ..constrained import AbstractConstrained
+from ..constraints.interface import AbstractConstrained
+from ..point import Point
 from ..solver import AbstractSolver
 from .loss import TracedLoss
-
-
-class Point(NamedTuple):
-    params: Named
-    value: Scalar
-    grads: Named
 
 
 @jax.tree_util.register_dataclass

@@ -15,8 +15,9 @@ from jax import lax
 from ..._math import Count, Flag, Named, Scalar, divide, norm
 from ..._math.derivatives import VectorFunction, gradient_of, hessian_at
 from ..._math.vector import Vector, as_vector, matrix_of
+from ..point import Point
 from .curvature import equilibrating_units, newton_by_eigenvalues, newton_by_products
-from .problem import Landscape, Point, Problem
+from .problem import Landscape, Problem
 
 LARGEST_DENSE = 64  # the most numbers to train for which the whole Hessian is worked out
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from ..._math import Flag, Scalar, while_loop
 from ..._math.vector import as_vector
-from .problem import Landscape, Point, Problem
+from ..point import Point
+from .problem import Landscape, Problem
 
 _GROWTH = 4  # of the nudge, from one trial to the next
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool
 
 from ..._math import Count, Flag, Named, Scalar, difference, widened
 from ..._math.vector import as_vector
-from .problem import Point, Problem
+from ..point import Point
+from .problem import Problem
 
 
 class Status(enum.IntEnum):

@@ -25,8 +25,8 @@ from ..._math import (
 from .line import Outcome, along, search_dtype
 
 
-class Ladder(NamedTuple):
-    """The steps to try: `first`, and then `max_steps` more, each `factor` of the last."""
+class StepSizes(NamedTuple):
+    """The step sizes to try: `first`, and then `max_steps` more, each `factor` times the last."""
 
     first: Scalar
     factor: Scalar
@@ -36,41 +36,41 @@ class Ladder(NamedTuple):
 class _Search(NamedTuple):
     outcome: Outcome
     step: Scalar  # the next to try
-    has_room: Bool[Array, ""]  # the last trial was long enough to change a parameter
+    can_shrink: Bool[Array, ""]  # the last trial was long enough to change a parameter
 
 
 def armijo_search(
     ctx: Context,
     params: Named,
     direction: Named,
-    settle: Callable[[Named], Named],
-    ladder: Ladder,
+    as_params: Callable[[Named], Named],
+    step_sizes: StepSizes,
     slope_rtol: Scalar,
     *,
-    wanted: Bool[Array, ""],
+    when: Bool[Array, ""],
     with_grads: bool,
 ) -> tuple[Outcome, Bool[Array, ""]]:
-    """The outcome, and whether there would have been room for a shorter step.
+    """The outcome, and whether the last trial was still long enough to change a parameter.
 
-    `settle` turns a point on the line into parameters. Nothing is tried unless `wanted`.
+    `as_params` projects and rounds a point on the line. If `when` is false, nothing is tried.
     """
     start_value, start_grads = ctx.value_and_grad()
     dtype = search_dtype(start_value, params)
     start_value, origin = start_value.astype(dtype), ctx.rounded(params)
 
     def keep_going(search: _Search) -> Bool[Array, ""]:
-        has_trials = search.outcome.trials <= ladder.max_steps
-        return wanted & ~search.outcome.found & search.has_room & has_trials
+        has_trials = search.outcome.trials <= step_sizes.max_steps
+        return when & ~search.outcome.found & search.can_shrink & has_trials
 
     def try_step(search: _Search) -> _Search:
         on_line = along(params, search.step, direction)
-        point = settle(on_line)
-        has_room = differ(on_line, params) & differ(point, params)
+        point = as_params(on_line)
+        can_shrink = differ(on_line, params) & differ(point, params)
         trial = ctx.rounded(point)
         value, gradient = _value_then_grad(ctx, trial, with_grads)
         value = value.astype(dtype)
         rise = value - start_value
-        found = has_room & _falls_enough(rise, start_grads, origin, trial, slope_rtol)
+        found = can_shrink & _meets_armijo(rise, start_grads, origin, trial, slope_rtol)
         old = search.outcome
         outcome = Outcome(
             found,
@@ -79,37 +79,44 @@ def armijo_search(
             jnp.where(found, value, old.value),
             _branch(found, gradient, lambda: old.grads) if with_grads else {},
         )
-        step = search.step * ladder.factor.astype(dtype)
-        return lax.stop_gradient(_Search(outcome, step, has_room))
+        step = search.step * step_sizes.factor.astype(dtype)
+        return lax.stop_gradient(_Search(outcome, step, can_shrink))
 
     zero = jnp.zeros_like(start_value)
     grads = start_grads if with_grads else {}
-    failure = Outcome(zero > 0, zero.astype(jnp.int32), zero, start_value, grads)
-    search = _Search(failure, zero + ladder.first.astype(dtype), zero == 0)
+    # These derive from `zero` so that, under shard_map, they vary across devices as the loss does.
+    false, true = zero > 0, zero == 0
+    failure = Outcome(false, zero.astype(jnp.int32), zero, start_value, grads)
+    search = _Search(failure, zero + step_sizes.first.astype(dtype), can_shrink=true)
     search = while_loop(keep_going, try_step, lax.stop_gradient(search))
-    return search.outcome, search.has_room
+    return search.outcome, search.can_shrink
 
 
 @jax.jit
-def _falls_enough(
+def _meets_armijo(
     rise: Scalar, grads: Named, origin: Named, trial: Named, slope_rtol: Scalar
 ) -> Bool[Array, ""]:
-    # Measured along the move itself, which constraints and rounding may have bent.
-    foreseen = dot(grads, difference(trial, origin)).astype(rise.dtype)
-    enough = rise <= slope_rtol.astype(rise.dtype) * jnp.minimum(foreseen, 0)
-    hides_ascent = (rise == 0) & (foreseen > 0)
-    return enough & ~hides_ascent & all_finite([rise, foreseen])
+    # Measured along the move itself, which constraints and rounding may have changed.
+    predicted = dot(grads, difference(trial, origin)).astype(rise.dtype)
+    enough = rise <= slope_rtol.astype(rise.dtype) * jnp.minimum(predicted, 0)
+    hides_ascent = (rise == 0) & (predicted > 0)
+    return enough & ~hides_ascent & all_finite([rise, predicted])
 
 
 def _value_then_grad(
     ctx: Context, params: Named, with_grads: bool
 ) -> tuple[Scalar, Callable[[], Named]]:
-    """The value now and the gradient on demand, so rejected trials run forward only."""
+    """The value, and a function for the gradient, which a rejected trial never calls."""
     if not with_grads:
-        return ctx.loss(params), dict
+        return ctx.loss(params), lambda: {}
     value, pullback = jax.vjp(ctx.loss, params)
     scale = jnp.ones_like(value) if ctx.loss_scale is None else ctx.loss_scale.astype(value.dtype)
-    return value, lambda: {n: times(1 / scale, conjugate(x)) for n, x in pullback(scale)[0].items()}
+
+    def gradient() -> Named:
+        (scaled,) = pullback(scale)
+        return {name: times(1 / scale, conjugate(x)) for name, x in scaled.items()}
+
+    return value, gradient
 
 
 def _branch(flag: Array, if_set: Callable[[], Named], otherwise: Callable[[], Named]) -> Named:

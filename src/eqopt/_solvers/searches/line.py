@@ -1,4 +1,4 @@
-"""The loss along a line, as both searches see it."""
+"""What the line searches share."""
 
 from typing import Any, NamedTuple
 
@@ -10,13 +10,13 @@ from ..._math import Count, Named, Scalar, times, widest_real_dtype
 
 
 class Outcome(NamedTuple):
-    """How a search ended. After a failure the step is 0, and the pair is that of the start."""
+    """How a search ended. After a failure, `step` is 0 and the rest describes the start."""
 
     found: Bool[Array, ""]
     trials: Count
     step: Scalar
     value: Scalar
-    grads: Named  # empty if nobody asked for them
+    grads: Named  # empty if the solver does not store them
 
 
 def search_dtype(value: Scalar, params: Named) -> Any:
@@ -30,9 +30,9 @@ def along(params: Named, step: Scalar, direction: Named) -> Named:
 
 
 def differentiable(outcome: Outcome, params: Named, ctx: Context) -> Outcome:
-    """`outcome`, whose value and gradient get their derivatives as the loss at `params`.
+    """`outcome`, with the derivatives that its value and gradient have as functions of `params`.
 
-    A loop has no reverse-mode derivative, so searches run behind `stop_gradient`.
+    A loop has no reverse-mode derivative, so the search itself ran under `stop_gradient`.
     """
     if not outcome.grads:
         return outcome

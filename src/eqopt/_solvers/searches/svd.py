@@ -1,4 +1,4 @@
-"""The thin singular value decomposition, quick for a batch of small fits too."""
+"""The thin singular value decomposition, with a fast path for a batch of small fits."""
 
 import itertools
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from ..._math import Count, divide
 from ..._math.linalg import factorisation
 from ..._math.vector import Matrix, Vector
 
-# LAPACK takes a batch one matrix at a time, at several times the cost of so few columns.
-_MOST_BY_ROTATION = 6
-_MOST_SWEEPS = 12
+# LAPACK factorises a batch one matrix at a time. For matrices with few columns, Jacobi's method
+# on the whole batch at once is several times as fast.
+_MAX_JACOBI_COLUMNS = 6
+_MAX_SWEEPS = 12
 
 
 class SVD(NamedTuple):
@@ -28,9 +29,9 @@ class SVD(NamedTuple):
 
 
 def svd(matrix: Matrix) -> SVD:
-    """The matrix must be finite, since LAPACK can loop for ever otherwise. It has no derivative."""
+    """The matrix must be finite, or LAPACK can loop for ever. Do not differentiate the result."""
     rows, columns = matrix.shape
-    if columns > min(rows, _MOST_BY_ROTATION):
+    if columns > min(rows, _MAX_JACOBI_COLUMNS):
         return jax.tree.map(lambda batch: batch[0], factorisation(_by_lapack)(matrix[None]))
     return _of_few_columns(matrix)
 
@@ -49,19 +50,21 @@ _of_few_columns = custom_vmap(_by_lapack)
 
 @_of_few_columns.def_vmap
 def _of_a_batch(size: int, is_batched: list[bool], matrices: Array) -> tuple[SVD, SVD]:
-    return jax.vmap(_by_rotation)(matrices), SVD(True, True, True)  # pyright: ignore[reportArgumentType]
+    return jax.vmap(_by_jacobi)(matrices), SVD(True, True, True)  # pyright: ignore[reportArgumentType]
 
 
-def _by_rotation(matrix: Matrix) -> SVD:
+def _by_jacobi(matrix: Matrix) -> SVD:
+    """One-sided Jacobi on the triangle of a QR factorisation."""
     basis, triangle = _gram_schmidt(matrix.T)
+    # The same rotations, applied to an identity matrix, give the right singular vectors.
     identity = jnp.eye(len(triangle), dtype=matrix.dtype)
-    scaled, right = jnp.split(_rotated(jnp.hstack([triangle, identity])), 2, axis=1)
+    scaled, right = jnp.split(_orthogonalised(jnp.hstack([triangle, identity])), 2, axis=1)
     values = jnp.linalg.norm(scaled, axis=1)
     return SVD(divide(scaled, values[:, None]) @ basis, values, right)
 
 
 def _gram_schmidt(rows: Float[Array, "n m"]) -> tuple[Float[Array, "n m"], Float[Array, "n n"]]:
-    """Orthonormal rows, and the weights with which they add up to `rows`."""
+    """An orthonormal `basis` and a lower `triangle`, such that `rows = triangle @ basis`."""
     basis = rows[:0]
     for row in rows:
         noise = jnp.finfo(row.dtype).eps ** 2 * (row @ row)
@@ -78,15 +81,15 @@ class _Sweeps(NamedTuple):
     remaining: Count
 
 
-def _rotated(rows: Float[Array, "n 2*n"]) -> Float[Array, "n 2*n"]:
+def _orthogonalised(rows: Float[Array, "n 2*n"]) -> Float[Array, "n 2*n"]:
     """Rotate pairs of rows until their left halves are orthogonal (Hestenes, 1958)."""
     pairs = np.array(list(itertools.combinations(range(len(rows)), 2)), np.int32).reshape(-1, 2)
 
     def sweep(sweeps: _Sweeps) -> _Sweeps:
-        rows, were_skew = lax.scan(_rotate_pair, sweeps.rows, jnp.asarray(pairs))
-        return _Sweeps(rows, jnp.where(jnp.any(were_skew), sweeps.remaining - 1, 0))
+        rows, were_rotated = lax.scan(_rotate_pair, sweeps.rows, jnp.asarray(pairs))
+        return _Sweeps(rows, jnp.where(jnp.any(were_rotated), sweeps.remaining - 1, 0))
 
-    first = _Sweeps(rows, jnp.int32(_MOST_SWEEPS))
+    first = _Sweeps(rows, jnp.int32(_MAX_SWEEPS))
     return lax.while_loop(lambda sweeps: sweeps.remaining > 0, sweep, first).rows
 
 
@@ -96,13 +99,13 @@ def _rotate_pair(rows: Array, pair: Int[Array, "2"]) -> tuple[Array, Bool[Array,
     pp = jnp.sum(p[:n] * p[:n])
     qq = jnp.sum(q[:n] * q[:n])
     pq = jnp.sum(p[:n] * q[:n])
-    is_skew = abs(pq) > 4 * jnp.finfo(rows.dtype).eps * jnp.sqrt(pp) * jnp.sqrt(qq)
+    needs_rotation = abs(pq) > 4 * jnp.finfo(rows.dtype).eps * jnp.sqrt(pp) * jnp.sqrt(qq)
 
     gap = (qq - pp) / 2
-    tan = jnp.where(is_skew, pq / (gap + jnp.copysign(jnp.hypot(gap, pq), gap)), 0)
+    tan = jnp.where(needs_rotation, pq / (gap + jnp.copysign(jnp.hypot(gap, pq), gap)), 0)
     cos = lax.rsqrt(1 + tan**2)
 
     index = np.arange(n, dtype=np.int32)[:, None]
     rows = jnp.where(index == pair[0], (cos * (p - tan * q))[None], rows)
     rows = jnp.where(index == pair[1], (cos * (q + tan * p))[None], rows)
-    return rows, is_skew
+    return rows, needs_rotation

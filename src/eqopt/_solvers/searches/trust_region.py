@@ -1,4 +1,4 @@
-"""The linear model of least squares, minimised within a radius and within bounds."""
+"""Solve the trust-region subproblem: minimise `|residuals + J @ move|` within a radius."""
 
 import abc
 from typing import NamedTuple, Self
@@ -13,18 +13,18 @@ from ..._math.derivatives import Linearized
 from ..._math.vector import Matrix, Vector
 from .svd import SVD, svd
 
-_TOO_LONG = 1.1  # a step may exceed the radius by this factor
-_MOST_DAMPINGS = 30
-_FEWEST_PRODUCTS = 20
-_MOST_PRODUCTS = 2000
-_WORTHWHILE = 0.01  # of the mean gain so far, for conjugate gradients to go on
+_RADIUS_TOLERANCE = 1.1  # a step may exceed the radius by this factor
+_MAX_DAMPING_ITERATIONS = 30
+_MIN_CG_ITERATIONS = 20
+_MAX_CG_ITERATIONS = 2000
+_MIN_RELATIVE_DECREASE = 0.01  # of one iteration of conjugate gradients, relative to their mean
 
 
-class Inverse(NamedTuple):
-    """The damped inverse of a Jacobian, `(J'J + damping)^-1 J'`, held as the thin SVD of `J`.
+class DampedInverse(NamedTuple):
+    """The damped inverse of a Jacobian, `(J'J + damping)^-1 J'`, stored as the thin SVD of `J`.
 
-    That works in the smaller of its two spaces, never squares its condition number, and
-    makes every further damping free.
+    The SVD suits both tall and wide matrices, does not square the condition number, and can be
+    reused for any damping.
     """
 
     factors: SVD
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     move: Vector
     is_free: Bool[Array, " n"]  # the entries that it was solved for
     is_damped: Flag  # whether the radius shortened it
-    inverse: Inverse | None  # for the free entries, if further solutions cost nothing
+    inverse: DampedInverse | None  # for the free entries, if the Jacobian is dense
 
 
 class AbstractJacobian(eqx.Module):
@@ -58,15 +58,15 @@ class AbstractJacobian(eqx.Module):
 
     @abc.abstractmethod
     def restricted(self, is_free: Bool[Array, " n"]) -> Self:
-        """With zeros in all other columns."""
+        """The Jacobian with zeros in the columns that are not free."""
 
     @abc.abstractmethod
     def step(self, residuals: Vector, radius: Scalar) -> Step:
         """The best step that is not much longer than `radius`."""
 
 
-class HeldJacobian(AbstractJacobian):
-    """A matrix, solved by its singular value decomposition."""
+class DenseJacobian(AbstractJacobian):
+    """A Jacobian that is stored as a matrix, with its singular value decomposition."""
 
     matrix: Matrix
     is_free: Bool[Array, " n"]  # the columns that are not zero
@@ -90,7 +90,7 @@ class HeldJacobian(AbstractJacobian):
         return type(self)(jnp.where(is_free[None], self.matrix, 0), is_free)
 
     def step(self, residuals: Vector, radius: Scalar) -> Step:
-        inverse = Inverse(self.factors, _damping(self.factors, residuals, radius))
+        inverse = DampedInverse(self.factors, _damping(self.factors, residuals, radius))
         # The SVD's rounding must not move the other entries.
         move = jnp.where(self.is_free, -inverse.times(residuals), 0)
         return Step(move, self.is_free, inverse.damping > 0, inverse)
@@ -104,19 +104,22 @@ class _Damping(NamedTuple):
 def _damping(factors: SVD, residuals: Vector, radius: Scalar) -> Scalar:
     """The damping that shortens the step to `radius`, by Moré's iteration."""
     squares = factors.values**2
-    pull = factors.values * (factors.left @ residuals) / radius
+    gradient = factors.values * (factors.left @ residuals) / radius
 
     def is_too_long(damping: _Damping) -> Flag:
-        step = divide(pull, squares + damping.value)
-        return (jnp.sum(step**2) > _TOO_LONG**2) & (damping.iterations < _MOST_DAMPINGS)
+        step = divide(gradient, squares + damping.value)
+        return (jnp.sum(step**2) > _RADIUS_TOLERANCE**2) & (
+            damping.iterations < _MAX_DAMPING_ITERATIONS
+        )
 
     def newton(damping: _Damping) -> _Damping:
-        step = divide(pull, squares + damping.value)
+        step = divide(gradient, squares + damping.value)
         length = jnp.linalg.norm(step)
         slope = jnp.sum(divide((step / length) ** 2, squares + damping.value))
         return _Damping(damping.value + (length - 1) / slope, damping.iterations + 1)
 
-    least = jnp.max(abs(pull) - squares, initial=0)  # no single entry may be too long
+    # Start from the damping that keeps each single component within the radius.
+    least = jnp.max(abs(gradient) - squares, initial=0)
     return while_loop(is_too_long, newton, _Damping(least, jnp.int32(0))).value
 
 
@@ -125,19 +128,19 @@ class _Iterate(NamedTuple):
     residuals: Vector  # of the linear model, after the move
     direction: Vector
     slope: Scalar  # the squared norm of the model's gradient
-    gain: Scalar
+    decrease: Scalar  # of the model, over all iterations so far
     number: Count
-    is_cut: Flag
-    is_going: Flag
+    is_on_boundary: Flag
+    keep_going: Flag
 
 
-class JacobianProducts(AbstractJacobian):
-    """A Jacobian that is known only by its products, solved by conjugate gradients.
+class MatrixFreeJacobian(AbstractJacobian):
+    """A Jacobian that is known only by its products. Conjugate gradients find its steps.
 
     Attributes:
         linear: The products, in the units of the parameters.
-        factors: One for each column. They precondition it, and 0 leaves a column out.
-        noise: A gain that is too small to be worth any further product.
+        factors: A factor on each column, as a preconditioner. A factor of 0 leaves a column out.
+        noise: The rounding error of the loss. A smaller decrease is not worth another product.
     """
 
     linear: Linearized
@@ -151,7 +154,7 @@ class JacobianProducts(AbstractJacobian):
         return type(self)(self.linear, jnp.where(is_free, self.factors, 0), self.noise)
 
     def step(self, residuals: Vector, radius: Scalar) -> Step:
-        """Steihaug's method: the iterates grow in length, so stop at the one that leaves."""
+        """Steihaug's method: the iterates grow in length, so stop on reaching `radius`."""
 
         def descent(residuals: Vector) -> Vector:
             return -self.factors * self.linear.pull(residuals)
@@ -159,43 +162,48 @@ class JacobianProducts(AbstractJacobian):
         def iterate(last: _Iterate) -> _Iterate:
             change = self.times(last.direction)
             best = divide(last.slope, change @ change)
-            furthest = _reach(last.move, last.direction, radius)
+            furthest = _distance_to_boundary(last.move, last.direction, radius)
             length = jnp.minimum(best, furthest)
             residuals = last.residuals + length * change
             downhill = descent(residuals)
             slope = downhill @ downhill
 
             # Nash and Sofer's test: stop once an iteration adds little to those before it.
-            gained = length * (2 * last.slope - length * (change @ change))
-            gain = last.gain + gained
+            step_decrease = length * (2 * last.slope - length * (change @ change))
+            decrease = last.decrease + step_decrease
             number = last.number + 1
-            mean_gain = jnp.maximum(gain, self.noise) / number.astype(gain.dtype)
-            is_worthwhile = (gained > _WORTHWHILE * mean_gain) | (number < _FEWEST_PRODUCTS)
-            is_cut = best >= furthest
-            is_going = is_worthwhile & ~is_cut & (slope > solved) & (number < _MOST_PRODUCTS)
+            mean_decrease = jnp.maximum(decrease, self.noise) / number.astype(decrease.dtype)
+            is_worthwhile = (step_decrease > _MIN_RELATIVE_DECREASE * mean_decrease) | (
+                number < _MIN_CG_ITERATIONS
+            )
+            is_on_boundary = best >= furthest
+            keep_going = is_worthwhile & ~is_on_boundary & (slope > negligible_slope)
+            keep_going &= number < _MAX_CG_ITERATIONS
 
             move = last.move + length * last.direction
             direction = downhill + divide(slope, last.slope) * last.direction
-            return _Iterate(move, residuals, direction, slope, gain, number, is_cut, is_going)
+            return _Iterate(
+                move, residuals, direction, slope, decrease, number, is_on_boundary, keep_going
+            )
 
         downhill = descent(residuals)
         slope = downhill @ downhill
-        solved = (8 * jnp.finfo(slope.dtype).eps) ** 2 * slope
+        negligible_slope = (8 * jnp.finfo(slope.dtype).eps) ** 2 * slope
         first = _Iterate(
             move=jnp.zeros_like(downhill),
             residuals=residuals,
             direction=downhill,
             slope=slope,
-            gain=jnp.zeros_like(slope),
+            decrease=jnp.zeros_like(slope),
             number=jnp.int32(0),
-            is_cut=jnp.array(False),
-            is_going=slope > 0,
+            is_on_boundary=jnp.array(False),
+            keep_going=slope > 0,
         )
-        last = while_loop(lambda last: last.is_going, iterate, first)
-        return Step(last.move, self.factors != 0, last.is_cut, None)
+        last = while_loop(lambda last: last.keep_going, iterate, first)
+        return Step(last.move, self.factors != 0, last.is_on_boundary, None)
 
 
-def _reach(start: Vector, direction: Vector, radius: Scalar) -> Scalar:
+def _distance_to_boundary(start: Vector, direction: Vector, radius: Scalar) -> Scalar:
     """The multiple of `direction` that leads from `start` to the sphere of this radius."""
     length = jnp.linalg.norm(direction)
     along = start @ divide(direction, length) / radius
@@ -204,23 +212,23 @@ def _reach(start: Vector, direction: Vector, radius: Scalar) -> Scalar:
 
 
 def bounded_step(
-    jacobian: AbstractJacobian, residuals: Vector, radius: Scalar, room: Limits | None
+    jacobian: AbstractJacobian, residuals: Vector, radius: Scalar, limits: Limits | None
 ) -> Step:
-    """`room` is how far each entry may go either way.
+    """The best step within `radius` whose entries also stay within `limits`.
 
-    An entry that would go further stops there, and the others are solved for again.
+    An entry that would cross a limit is fixed there, and the others are solved for again.
     """
     first = jacobian.step(residuals, radius)
-    if room is None:
+    if limits is None:
         return first
 
-    def leaves(step: Step) -> Bool[Array, " n"]:
-        return (step.move < room.lower) | (step.move > room.upper)
+    def is_outside(step: Step) -> Bool[Array, " n"]:
+        return (step.move < limits.lower) | (step.move > limits.upper)
 
-    def pin(step: Step) -> Step:
-        is_free = step.is_free & ~leaves(step)
-        pinned = jnp.where(is_free, 0, jnp.clip(step.move, *room))
-        step = jacobian.restricted(is_free).step(residuals + jacobian.times(pinned), radius)
-        return step._replace(move=jnp.where(is_free, step.move, pinned), is_free=is_free)
+    def fix_at_limits(step: Step) -> Step:
+        is_free = step.is_free & ~is_outside(step)
+        fixed_move = jnp.where(is_free, 0, jnp.clip(step.move, *limits))
+        step = jacobian.restricted(is_free).step(residuals + jacobian.times(fixed_move), radius)
+        return step._replace(move=jnp.where(is_free, step.move, fixed_move), is_free=is_free)
 
-    return while_loop(lambda step: jnp.any(leaves(step)), pin, first)
+    return while_loop(lambda step: jnp.any(is_outside(step)), fix_at_limits, first)

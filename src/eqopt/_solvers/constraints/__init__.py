@@ -1,0 +1,1 @@
+"""Equality and inequality constraints, by an augmented Lagrangian."""
