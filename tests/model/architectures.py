@@ -614,6 +614,30 @@ def experts_for_tokens_with_positions(p):
     return jax.vmap(lambda x, i: expert(p, x, i))(x, chosen[:, 0]) @ p["head"]
 
 
+WEIGHTINGS = {
+    "slices": lambda share, outputs: sum(share[:, i, None] * y for i, y in enumerate(outputs)),
+    "a_sum": lambda share, outputs: jnp.sum(share[..., None] * jnp.stack(outputs, 1), 1),
+    "a_product": lambda share, outputs: jnp.einsum("te,etd->td", share, jnp.stack(outputs)),
+}
+
+
+def separate_experts(p, weighted):
+    share = gates(*lax.top_k(X[0] @ p["router"], 2))
+    outputs = [X[0] @ p[f"expert_{i}"] for i in range(E)]
+    return (weighted(share, outputs) + share @ p["biases"]) @ p["head"]
+
+
+for style, weighted in WEIGHTINGS.items():
+    variant(
+        f"separate_experts_weighted_by_{style}",
+        functools.partial(separate_experts, weighted=weighted),
+        **{f"expert_{i}": matrix(D, F) for i in range(E)},
+        router=head(D, E),
+        biases=bias(E, F, axes="stack out"),
+        head=head(F, V),
+    )
+
+
 SOFT = {"gate": matrix(D, E), "up": EXPERTS["up"], "down": EXPERTS["down"], "head": head(D, V)}
 
 

@@ -61,7 +61,6 @@ class Dimensions:
         self._dense_inputs: set[Dim] = set()  # the same, without those of convolutions
         self._gates: set[Dim] = set()  # a matrix's only output, where it weights other outputs
         self._members: set[Dim] = set()  # the dimensions that run over an ensemble
-        self._stack_sizes: set[int] = set()  # of the stacks whose matrices are taken one by one
         self._stack_indices: dict[int, int] = {}  # by a stack's size, the indices that pick from it
 
         for use, array in arrays.items():
@@ -73,7 +72,10 @@ class Dimensions:
                 self._learn_members(use, array)
 
         self._ranked = with_wholes(evidence.ranked)
-        self._expanded = {expansion.dim.root for expansion in evidence.expansions}
+        # The top k entries, made dense again, are either a router's gates or a sparse code.
+        expanded = {expansion.dim.root for expansion in evidence.expansions}
+        self._routed = {dim for dim in expanded if Fact.WEIGHTING in dim.facts}
+        self._codes = (expanded & with_wholes(self._contracted)) - self._routed - self.experts
         self._encoders = self._find_encoders()
 
     def is_stack(self, array: UsedArray, axis: int) -> bool:
@@ -90,22 +92,17 @@ class Dimensions:
 
     def holds_gates(self, array: UsedArray, axis: int) -> bool:
         """Whether the data along this axis are a router's gates, one for each expert."""
-        dim = array.dims[axis]
-        if dim in self.experts:
-            return True
-        return dim in self._expanded and array.shape[axis] in self._stack_sizes
+        return array.dims[axis] in self.experts or array.dims[axis] in self._routed
 
     def is_router(self, use: Usage, array: UsedArray, outputs: list[int]) -> bool:
         """Whether a matrix's outputs are scores to choose by, and not features for a later one."""
         if not use.product & self._evidence.routers:
             return False
-        if any(array.dims[axis] in self.experts for axis in outputs):
+        if any(self.holds_gates(array, axis) for axis in outputs):
             return True
         if any(array.dims[axis] in self._contracted for axis in outputs):
             return False
-        # A router's gates may also go into a product, with the biases of its experts.
-        could_pick_experts = any(array.shape[axis] in self._stack_sizes for axis in outputs)
-        if use.product & self._encoders and not could_pick_experts:
+        if use.product & self._encoders:
             return False
 
         def holds_scores(axis: int) -> bool:
@@ -125,7 +122,6 @@ class Dimensions:
         if len(inputs) == 1 and array.outputs:
             self.widths.update(inputs)
         self.batch_sizes.update(array.shape[axis] for axis in array.batch)
-        self._stack_sizes.update(array.shape[axis] for axis in array.gone)
 
         own = [axis for axis in array.outputs if not array.has(axis, Fact.BATCHED)]
         if len(own) == 1:
@@ -168,12 +164,9 @@ class Dimensions:
 
     def _find_encoders(self) -> int:
         """The products whose top k outputs go into a matrix, as in a sparse autoencoder."""
-        if not self._evidence.expansions:
-            return 0
-        decoded = with_wholes(self._contracted) - self.experts
         encoders = 0
         for expansion in self._evidence.expansions:
-            if expansion.dim.root in decoded:
+            if expansion.dim.root in self._codes:
                 encoders |= expansion.products
         return encoders
 

@@ -23,6 +23,7 @@ class Fact(enum.Enum):
     SOFTMAX = enum.auto()  # a softmax is taken over it
     GATED = enum.auto()  # each of its entries has a block of features, which one number scales
     ATTENTION_HEADS = enum.auto()  # like those, it is reshaped, or is a batch axis between data
+    WEIGHTING = enum.auto()  # each of its entries may be a factor on a vector of activations
     CONVOLVED = enum.auto()  # a convolution slides along it
     LOST = enum.auto()  # it went into a primitive that has no rule
 

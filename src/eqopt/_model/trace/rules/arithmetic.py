@@ -7,7 +7,7 @@ from ..evidence import Strength
 from ..spans import Spans, blank, broadcast, joined, labels, resized
 from ..values import How, Kind, Value, View, kind_of_data
 from .operation import Operation
-from .patterns import is_modulated, is_spread, note_gates, note_rejoined
+from .patterns import is_modulated, is_spread, note_gates, note_rejoined, note_weighting
 
 
 def add(op: Operation) -> list[Value]:
@@ -21,6 +21,7 @@ def complex_(op: Operation) -> list[Value]:
 
 
 def multiply(op: Operation) -> list[Value]:
+    note_weighting(op)
     return [product_of(op, _aligned(op))]
 
 
@@ -66,7 +67,8 @@ def equal(op: Operation) -> list[Value]:
     (result,) = compare(op)
     for position, counter in enumerate(op.inputs):
         for axis, spans in enumerate(counter.spans):
-            is_broadcast = op.shape_of(1 - position)[axis : axis + 1] in ((), (1,))
+            indices = op.shape_of(1 - position)
+            is_broadcast = not indices or indices[axis] == 1
             if is_broadcast and counter.counts_along in labels([spans]):
                 if op.is_routed:
                     op.note_expansion(spans)
@@ -219,7 +221,7 @@ def _is_still_a_weight(
     # A vector that has yet to be repeated for each example has not met the data.
     is_repeated_later = op.step.outputs[0] in op.lookahead.is_only_broadcast
     is_ensemble = any(view.is_ensemble for weight in weights for view in weight.views)
-    rank = len(op.shape) - is_ensemble
+    rank = len(op.shape) - 1 if is_ensemble else len(op.shape)
     return rank == 1 and (is_repeated_later or How.JOINED in hows)
 
 

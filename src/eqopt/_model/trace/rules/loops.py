@@ -1,6 +1,6 @@
 """The rules for the steps that stand for `scan` and `while_loop`. See `graph.py`."""
 
-from ..spans import blank, joined
+from ..spans import Fact, blank, joined, note
 from ..values import How, Kind, Value, merged
 from .moves import without_axes
 from .operation import Operation
@@ -9,6 +9,8 @@ from .operation import Operation
 def loop_slice(op: Operation) -> list[Value]:
     """A parameter's axis that is sliced away is one of its stack axes."""
     _add_source(op)
+    if op.inputs[0].kind is Kind.ACTIVATION:
+        note(op.inputs[0].spans[:1], Fact.WEIGHTING)  # these may be gates, in a loop over experts
     return [without_axes(op.inputs[0], (0,))]
 
 

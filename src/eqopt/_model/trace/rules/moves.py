@@ -115,6 +115,8 @@ def _cut(op: Operation, value: Value, axis: int, start: int, stop: int) -> Value
     size = op.shape_of(0)[axis]
     if stop - start == size:
         return value
+    if start == size - 1 and value.kind is Kind.ACTIVATION:
+        note([value.spans[axis]], Fact.WEIGHTING)  # a loop over experts ends with the last gate
 
     def noted(view: View) -> View:
         (origin, _), *faster = view.spans[axis]

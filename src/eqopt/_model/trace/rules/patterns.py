@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from ..spans import Fact, labels
+from ..spans import Fact, labels, note
 from ..values import Kind, Value
 from .operation import Operation
 
@@ -47,6 +47,16 @@ def note_gates(operands: Sequence[Value]) -> None:
         shared = {dim.root for own, other in pairs if labels([own]) for dim in labels([other])}
         if experts in shared and features not in shared:
             experts.facts.add(Fact.GATED)
+
+
+def note_weighting(op: Operation) -> None:
+    """Record where one activation is a factor on the whole last axis of another, as gates are."""
+    if len(op.inputs) != 2 or any(x.kind is not Kind.ACTIVATION for x in op.inputs):
+        return
+    last = len(op.shape) - 1
+    for value, node in zip(op.inputs, op.step.inputs, strict=True):
+        if node.shape and op.shape[last] > 1 and node.is_broadcast_along(last):
+            note(value.spans, Fact.WEIGHTING)
 
 
 def is_modulated(op: Operation) -> bool:

@@ -61,10 +61,12 @@ def dot_general(op: Operation) -> list[Value]:
         return [_with_data(op, lhs, rhs, spans)]
     if rhs.value.kind is Kind.WEIGHT:
         return [_with_data(op, rhs, lhs, spans)]
-    note(
-        _take(lhs.value.spans, lhs.batch) + _take(rhs.value.spans, rhs.batch), Fact.ATTENTION_HEADS
-    )
+    for operand in lhs, rhs:
+        note(_take(operand.value.spans, operand.batch), Fact.ATTENTION_HEADS)
     if lhs.value.kind is rhs.value.kind is Kind.ACTIVATION:
+        for operand, other in (lhs, rhs), (rhs, lhs):
+            if other.free and not operand.free:
+                note(_take(operand.value.spans, operand.contracted), Fact.WEIGHTING)
         op.evidence.queries_and_keys |= op.history.last_products
     return [Value(kind_of_data(op.inputs), spans)]
 
