@@ -311,6 +311,13 @@ def test_another_selector_or_option_refuses_an_old_state(build):
         to_optax(build("b")).update(params, state, params)
 
 
+def test_an_update_runs_the_functions_of_its_own_transformation():
+    state = to_optax(FromOptax(optax.sgd(0.125))).init(ONE)
+    updates, new = to_optax(FromOptax(optax.sgd(0.5))).update(ONE, state, ONE)
+    assert updates == -0.5
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+
+
 def test_nnx_updates_keep_the_selectors_that_init_saw():
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._math import Tree, is_inexact, own_copy, placed_like
-from ..._model.catalogue import Catalogue
+from ..._model.catalogue import Catalogue, IfAny, Where
 from ..._model.paths import Flat
 from ..._protocol.component import AnyComponent, Component, setup_of, with_setup
 from ..._protocol.fields import altered, arguments, is_labelled, is_selector, is_static, label_of
@@ -36,9 +36,9 @@ def following(
 ) -> tuple[AnyComponent, Callable[[AnyComponent], AnyComponent]]:
     """`state` with the hyperparameters that `template` changed, and a function to apply afterwards.
 
-    Under `inject_hyperparams`, a schedule that is a plain function may be a new object for each
-    update. A state that kept it would have a new structure every time. So the update uses it, and
-    the returned function then puts the state's own schedule back.
+    Under `inject_hyperparams`, a schedule or an option that is a plain function may be a new object
+    for each update. A state that kept it would have a new structure every time. So the update uses
+    it, and the returned function then puts the state's own back.
     """
     if _fixed_choices(state) != _fixed_choices(template):
         raise _other_template(state, template)
@@ -62,6 +62,9 @@ def following(
             elif _is_alike(own, last):
                 fields[name] = new
                 set_aside[prefix][name] = own
+        for name, new in _function_options(templates[prefix]).items():
+            fields[name] = new
+            set_aside[prefix][name] = getattr(component, name)
         return with_setup(altered(component, **fields), template_values=remembered)
 
     def put_back(state: AnyComponent) -> AnyComponent:
@@ -103,7 +106,9 @@ def _goes_by_name(selector: Any) -> bool:
     """
     if isinstance(selector, tuple):
         return all(map(_goes_by_name, selector))
-    return not callable(selector)
+    if isinstance(selector, IfAny):
+        return _goes_by_name(selector.selector)
+    return not callable(selector) and not isinstance(selector, Where)
 
 
 def _other_template(state: Component, template: Component) -> TypeError:
@@ -141,6 +146,13 @@ def _fixed_choices(outermost: Component) -> dict[str, Any]:
             elif value is None or (is_static(field) and _is_plain(value)):
                 choices[prefix + field.name] = value
     return choices
+
+
+def _function_options(component: Component) -> dict[str, Any]:
+    """The options that `_fixed_choices` cannot compare, by field."""
+    names = [x.name for x in arguments(component) if is_static(x) and not is_selector(x)]
+    options = {name: getattr(component, name) for name in names}
+    return {name: option for name, option in options.items() if not _is_plain(option)}
 
 
 def _is_plain(option: object) -> bool:

@@ -33,6 +33,9 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
     enters with the weight $1 - d$, which is then multiplied by every later $d$. Around a
     schedule-free rule it averages that rule's evaluation weights.
 
+    The state is twice the size of the weights. Its second half holds rounding errors, without which
+    a `decay` near 1 would stall the average.
+
     Izmailov et al., [Averaging weights leads to wider optima and better
     generalization](https://arxiv.org/abs/1803.05407), 2018.
 
