@@ -43,7 +43,7 @@ class AbstractProjection(AbstractSetting):
 
     @abc.abstractmethod
     def project(self, params: Named, dtypes: dict[str, Any]) -> Named:
-        """The nearest point of the set. It stays in the set when rounded to the model's `dtypes`."""
+        """The nearest point of the set, which stays in it when rounded to `dtypes`."""
 
 
 def _as_bound(bound: ArrayLike) -> Any:
