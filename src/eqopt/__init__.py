@@ -73,7 +73,8 @@ from ._solvers.constraints.interface import AbstractConstrained
 from ._solvers.driver.fitting.fit import fit
 from ._solvers.driver.fitting.result import Fit
 from ._solvers.driver.fitting.uncertainty import Uncertainty, uncertainty
-from ._solvers.driver.minimize import Result, minimize
+from ._solvers.driver.minimize import minimize
+from ._solvers.driver.result import Result
 from ._solvers.driver.stopping import Status
 from ._solvers.driver.stored import value_and_grad_from_state
 from ._solvers.lbfgs import LBFGS

@@ -28,7 +28,7 @@ def test_an_equal_computation_is_compiled_once_and_is_never_stale(caplog):
         caplog.clear()
         with jax.log_compiles():
             result = minimize(SGD(0.25), lambda x: reads_a_global(x), np.ones(2, "f4"), gtol=0)
-        return result.params, "Compiling jit(_solved)" in caplog.text
+        return result.params, "Compiling jit(_minimize)" in caplog.text
 
     SETTINGS.update(function=jnp.positive, target=np.array([1, 2], "f4"))
     assert_close(solve(), ([np.array([1, 2])], True), 1e-5)

@@ -1,4 +1,4 @@
-"""Linear algebra on a Hessian, which gives the same result in any units."""
+"""Linear algebra on a Hessian, with results that do not depend on the parameters' units."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from ..._math.derivatives import VectorFunction, row_norms
 from ..._math.linalg import factorisation
 from ..._math.vector import Matrix, Vector, matrix_of
 
-_ROUNDS = 8  # each halves the logarithm of what is still uneven
-_PROBES = 4
-_MOST_PRODUCTS = 100
+_RUIZ_ITERATIONS = 8  # each takes about the square root of the ratios between the row norms
+_PROBES = 4  # random products for each estimate of the row norms
+_MAX_CG_ITERATIONS = 100
 
 
 def equilibrating_units(product: VectorFunction, like: Vector) -> Vector:
@@ -25,27 +25,31 @@ def equilibrating_units(product: VectorFunction, like: Vector) -> Vector:
         norms = units * row_norms(lambda v: product(units * v), like, _PROBES, seed=index)
         return divide(units, jnp.sqrt(norms))
 
-    return lax.fori_loop(0, _ROUNDS, refine, jnp.ones_like(like))
+    return lax.fori_loop(0, _RUIZ_ITERATIONS, refine, jnp.ones_like(like))
 
 
 def _equilibrating_units_of(matrix: Matrix) -> Vector:
+    """The same for a stored matrix, with the largest entry of each row in place of its norm."""
+
     def refine(_: Count, units: Vector) -> Vector:
         peaks = units * jnp.max(abs(matrix) * units[None], axis=1)
         return divide(units, jnp.sqrt(peaks))
 
-    # The diagonal is the answer for a positive definite matrix. One with constraints has zeros.
+    # For a positive definite matrix the diagonal is enough. With constraints it has zeros.
     diagonal = abs(jnp.diag(matrix))
-    return lax.fori_loop(0, 2 * _ROUNDS, refine, jnp.where(diagonal > 0, diagonal, 1) ** -0.5)
+    return lax.fori_loop(
+        0, 2 * _RUIZ_ITERATIONS, refine, jnp.where(diagonal > 0, diagonal, 1) ** -0.5
+    )
 
 
 class Diagonalised(NamedTuple):
     """Directions `W` in which a symmetric matrix is diagonal: `W.T @ matrix @ W = diag(values)`.
 
     Attributes:
-        units: Those in which the matrix has entries of about 1, or 0 for a row of zeros.
+        units: The units in which the matrix has entries of about 1, or 0 for a row of zeros.
         directions: `W`, by columns.
-        values: They are near 1 in size, unless the matrix is nearly singular.
-        noise: A smaller value cannot be told from 0.
+        values: The diagonal, which is near 1 or -1 unless the matrix is nearly singular.
+        noise: The rounding error of `values`.
     """
 
     units: Vector
@@ -55,10 +59,11 @@ class Diagonalised(NamedTuple):
 
 
 def diagonalised(product: VectorFunction, like: Vector) -> Diagonalised:
-    """In two passes, since a Hessian squares the condition number of the residuals behind it.
+    """Diagonalise a symmetric matrix that is given by its products, in two passes.
 
-    The first pass loses the small eigenvalues to rounding, but finds their directions. Products
-    along those directions are accurate, so the second pass recovers them.
+    A Hessian has the square of the Jacobian's condition number, so the first pass loses the small
+    eigenvalues to rounding. It does find their directions. Products along those are accurate, so
+    the second pass recovers the eigenvalues.
     """
     eps = jnp.finfo(like.dtype).eps
     matrix = matrix_of(product, like)
@@ -98,26 +103,27 @@ class _Iterate(NamedTuple):
     gradient: Vector  # of the model, after the move
     direction: Vector
     number: Count
-    is_going: Flag
+    keep_going: Flag
 
 
 def newton_by_products(product: VectorFunction, gradient: Vector) -> Vector:
-    """Part of Newton's step, by conjugate gradients. They stop where the model is not convex."""
+    """Approximate Newton's step by conjugate gradients, stopping at any negative curvature."""
     eps = jnp.finfo(gradient.dtype).eps
     unit = jnp.max(abs(gradient))  # so that squares neither overflow nor underflow
     gradient = divide(gradient, unit)
 
     def iterate(last: _Iterate) -> _Iterate:
-        bent = product(last.direction)
-        curvature = last.direction @ bent
+        gradient_change = product(last.direction)
+        curvature = last.direction @ gradient_change
         floor = eps * (last.direction @ last.direction)
         slope = last.gradient @ last.gradient
         length = divide(slope, jnp.maximum(abs(curvature), floor))
-        new = last.gradient + length * bent
+        new = last.gradient + length * gradient_change
         direction = divide(new @ new, slope) * last.direction - new
         number = last.number + 1
-        is_going = (curvature > floor) & (new @ new > eps**1.5) & (number < _MOST_PRODUCTS)
-        return _Iterate(last.move + length * last.direction, new, direction, number, is_going)
+        is_unsolved = new @ new > eps**1.5
+        keep_going = (curvature > floor) & is_unsolved & (number < _MAX_CG_ITERATIONS)
+        return _Iterate(last.move + length * last.direction, new, direction, number, keep_going)
 
     first = _Iterate(jnp.zeros_like(gradient), gradient, -gradient, jnp.int32(0), unit > 0)
-    return unit * lax.while_loop(lambda last: last.is_going, iterate, first).move
+    return unit * lax.while_loop(lambda last: last.keep_going, iterate, first).move

@@ -22,19 +22,21 @@ BoundsLike: TypeAlias = Mapping[Any, IntervalLike] | Sequence[tuple[Any, Interva
 
 
 def check_is_floating(model: Flat, layout: Layout) -> None:
-    """A number that cannot train would come back unchanged from a run that has converged."""
-    integers = [site.name for site, leaf in model if _is_loose_integer(site, leaf)]
+    """Raise for a number that cannot train, since it would come back as if it were optimal."""
+    integers = [site.name for site, leaf in model if _is_integer_outside_modules(site, leaf)]
     if integers:
         raise TypeError(
             f"The start holds integers, which cannot be trained: {some(integers)}. Write them as "
             "floats, as in 1.0, or pass them to the loss through args=."
         )
-    floats = [site.name for site, leaf in model if site.path in layout.constants]
-    is_loose = any(site.path in layout.constants and not _is_in_module(site) for site, _ in model)
-    if floats and (is_loose or not layout.parameters):
+    # A module's own floats, such as a dropout rate, are settings, unless nothing else could train.
+    floats = [site for site, _ in model if site.path in layout.constants]
+    are_settings = all(map(_is_in_module, floats)) and bool(layout.parameters)
+    if floats and not are_settings:
+        names = [site.name for site in floats]
         raise TypeError(
             f"In a tree with modules only arrays are trained, and these are Python floats: "
-            f"{some(floats)}. Make each an array, as in jnp.array(1.0), or use eqopt.fit."
+            f"{some(names)}. Make each an array, as in jnp.array(1.0), or use eqopt.fit."
         )
 
 
@@ -43,7 +45,7 @@ def with_floating_numbers(start: PyTree) -> Flat:
     model = Flat(start)
     changes = {}
     for site, leaf in model:
-        if _is_loose_integer(site, leaf):
+        if _is_integer_outside_modules(site, leaf):
             changes[site.path] = leaf.astype(float) if is_array(leaf) else np.asarray(leaf, float)
         elif site.use is Use.PARAMETER and is_python_float(leaf):
             changes[site.path] = np.asarray(leaf)
@@ -55,7 +57,7 @@ def with_floating_numbers(start: PyTree) -> Flat:
     return Flat(model.rebuild(changes)) if changes else model
 
 
-def _is_loose_integer(site: Site, leaf: Any) -> bool:
+def _is_integer_outside_modules(site: Site, leaf: Any) -> bool:
     if _is_in_module(site) or site.use is not Use.PARAMETER:
         return False
     if not is_array(leaf):
@@ -79,7 +81,7 @@ class Interval(NamedTuple):
 
 
 def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Interval]:
-    """By name. A parameter that several selectors pick must keep to all their bounds."""
+    """The bounds by name. If several selectors pick a parameter, all their bounds apply."""
     intervals: dict[str, Interval] = {}
     if isinstance(bounds, tuple | list) and not all(isinstance(x, tuple | list) for x in bounds):
         raise TypeError(
@@ -101,12 +103,14 @@ def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, In
     for name, interval in intervals.items():
         _check_interval(name, interval, start[name])
     return {
-        name: _inward(interval) for name, interval in intervals.items() if name in layout.trainable
+        name: _rounded_inward(interval)
+        for name, interval in intervals.items()
+        if name in layout.trainable
     }
 
 
-def _inward(interval: Interval) -> Interval:
-    """Round to JAX's precision before jit does, since that would round to the nearest."""
+def _rounded_inward(interval: Interval) -> Interval:
+    """Round inward to JAX's precision. jit would round to the nearest, which may be outside."""
     box = Box(*interval)._canonical()
     return Interval(box.lower, box.upper)
 
@@ -144,7 +148,7 @@ def _check_interval(name: str, interval: Interval, start: Any) -> None:
             f"bounds: {name} needs lower <= upper, not {interval.lower} and {interval.upper}."
         )
     if is_traced(start):
-        return  # it will be moved inside
+        return  # a traced start cannot be checked, so `minimize` moves it inside
     start = np.asarray(start, dtype_of(start))
     parts = (start.real, start.imag) if np.iscomplexobj(start) else (start,)
     with np.errstate(over="ignore"):

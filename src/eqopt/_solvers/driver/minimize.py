@@ -2,18 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ..._base import AbstractOptimizer
 from ..._engine.checks import read_model
-from ..._math import Count, Flag, Named, Scalar, Tree, cast, is_inexact, is_traced, show
+from ..._math import Flag, Named, Tree, cast, is_traced, show
 from ..._math.derivatives import highest_precision
 from ..._math.program import Program
 from ..._math.vector import as_tree, as_vector
@@ -25,71 +24,10 @@ from .implicit import Minimum, with_derivative
 from .inputs import BoundsLike, Interval, as_box, check_is_floating, read_bounds
 from .loop import Loop, Run
 from .loss import TracedLoss, UserLoss, as_arguments, returns_aux
-from .problem import Problem, changing, instances_in, with_traced_constraints
-from .stopping import Status, Tolerances, has_converged
+from .problem import Problem, instances_in, map_instances, with_traced_constraints
+from .result import Optimizer, Result
+from .stopping import Tolerances, has_converged
 from .watching import Callback, end_progress, show_progress
-
-Optimizer = TypeVar("Optimizer", bound=AbstractOptimizer)
-
-_MOST_SHOWN = 12  # numbers, in the repr of a result
-
-
-class Result(eqx.Module, Generic[Tree, Optimizer]):
-    """What `minimize` returns. Under `vmap`, each array has an entry for each run.
-
-    Attributes:
-        params: The model, at the last step where the weights, loss and gradient were all finite.
-        opt: The optimizer that goes with them. Pass both to `minimize` to go on.
-        loss: The loss at `params`, without any penalty that the optimizer holds.
-        steps: The number of steps that led there.
-        status: An integer that equals a `Status`. `Status(int(status)).name` spells it out.
-        aux: With `has_aux`, what the loss returns beside its value at `params`.
-    """
-
-    params: Tree
-    opt: Optimizer
-    loss: Scalar
-    steps: Count
-    status: Count
-    aux: Any = None
-
-    @property
-    def converged(self) -> Bool[Array, ""]:
-        """Whether `status` is `GTOL`, `FTOL` or `XTOL`."""
-        return has_converged(self.status)
-
-    def __repr__(self) -> str:
-        if is_traced(self.status) or jnp.ndim(self.status):
-            return f"Result(status={show(self.status)}, loss={show(self.loss)})"
-        items = [
-            f"converged={bool(self.converged)}",
-            f"status={Status(int(self.status)).name}",
-            f"loss={show(self.loss)}",
-            f"steps={int(self.steps)}",
-            f"params={_shown(self.params)}",
-        ]
-        return f"Result({', '.join(items)})"
-
-
-def _shown(params: PyTree) -> str:
-    arrays = [x for x in jax.tree.leaves(params) if is_inexact(x)]
-    size = sum(map(jnp.size, arrays))
-    if size > _MOST_SHOWN or is_traced(arrays):
-        return f"<{size:,} numbers>"
-
-    def as_text(x: Any) -> Any:
-        return _Text(np.array2string(np.asarray(x), precision=6, separator=", "))
-
-    texts = jax.tree.map(lambda x: as_text(x) if is_inexact(x) else x, params)
-    return " ".join(repr(texts).split())
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Text:
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 def minimize(
@@ -109,32 +47,34 @@ def minimize(
 ) -> Result[Tree, Optimizer]:
     """Call `opt.descend(loss_fn, params, *args)` until it converges, as one compiled loop.
 
-    A tolerance of `None` asks for all the precision that the dtype has, and 0 turns its test off.
-    Each call traces the loss again, and compiles only if the computation is a new one.
+    By default, it runs until the minimum is as precise as the dtype allows. A tolerance that you
+    give is applied as it is, and 0 turns its test off. Each call traces the loss again, but
+    compiles only if the computation has changed.
 
-    The derivatives of the result's `params` and `loss` are those of the minimum itself, by the
-    implicit function theorem, whatever the start and the path. They can be taken with respect to
-    `args`, frozen parameters, bounds, constraints, penalties and all that `loss_fn` closes over.
-    They are NaN unless the run has converged.
+    You can differentiate the result's `params` and `loss` with respect to `args`, frozen
+    parameters, bounds, constraints, penalties and anything that `loss_fn` closes over. These are
+    the derivatives of the minimum itself, by the implicit function theorem, so they do not depend
+    on the start or the path. They are NaN unless the run has converged.
 
     Args:
-        opt: A template, or an initialised optimizer, such as one with frozen parameters.
-        loss_fn: Returns a real scalar.
+        opt: The optimizer. It need not be initialised, unless you want options of `init`, such as
+            `frozen`.
+        loss_fn: A function `loss_fn(params, *args)` that returns a real scalar.
         params: The model to start from, unfiltered. It is first projected onto any constraint sets
             that the optimizer has.
         args: Passed on to `loss_fn`, and to the constraints of `Constrained`.
-        bounds: `{selector: (lower, upper)}`, with `None` for an open side. The start must be
-            within them.
-        has_aux: `loss_fn` returns `(loss, aux)`. For a `LeastSquares`, pass `has_aux` to its
-            constructor instead.
+        bounds: `{selector: (lower, upper)}`, where `None` means no bound on that side. The start
+            must be within them.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. For a `LeastSquares`, pass `has_aux` to
+            its constructor instead.
         max_steps: The maximum number of steps.
         gtol: Stop when no entry of the gradient is larger than this, apart from entries held at a
             bound.
         ftol: Stop when a step changes the loss by at most this fraction of it.
         xtol: Stop when a step moves no entry `x` by more than `xtol * (xtol + abs(x))`.
-        callback: Called on the host after each step, with its number from 1, the loss and
-            the model.
-        progress: Show a progress bar.
+        callback: A function `callback(step, loss, params)` that is called on the host after each
+            step. Steps are counted from 1.
+        progress: Whether to show a progress bar.
 
     Example:
         ```python
@@ -144,7 +84,7 @@ def minimize(
         assert result.converged
         ```
     """
-    _check(opt, loss_fn, callback, max_steps, gtol=gtol, ftol=ftol, xtol=xtol)
+    _check_arguments(opt, loss_fn, callback, max_steps, gtol=gtol, ftol=ftol, xtol=xtol)
     args = as_arguments(args)
     has_aux = has_aux or returns_aux(loss_fn)
     opt = opt if is_initialised(opt) else opt.init(params, args=args)
@@ -163,8 +103,8 @@ def minimize(
         constraints = _traced_constraints(opt, loss, start)
         stripped = with_traced_constraints(opt)
         problem = Problem(traced, constraints, {}, frozen, stripped, model.structure)
-        _check_bounds_suit(problem, intervals)
-        result = _solved(problem, start, settings, bool(progress))
+        _check_bounds_are_possible(problem, intervals)
+        result = _minimize(problem, start, settings, bool(progress))
         params = layout.write(model, result.params)
         aux = loss_fn(params, *args)[1] if has_aux else None
 
@@ -183,9 +123,9 @@ class _Settings(NamedTuple):
 
 
 @jax.jit(static_argnums=3)
-def _solved(problem: Problem, start: Named, settings: _Settings, shows_progress: bool) -> Result:
+def _minimize(problem: Problem, start: Named, settings: _Settings, shows_progress: bool) -> Result:
     problem = dataclasses.replace(problem, box=as_box(settings.intervals, start))
-    fixed, fixed_start, settings = lax.stop_gradient((problem, start, settings))
+    constant, constant_start, settings = lax.stop_gradient((problem, start, settings))
 
     def observe(is_new: Flag, run: Run) -> None:
         if settings.callback is not None:
@@ -193,22 +133,28 @@ def _solved(problem: Problem, start: Named, settings: _Settings, shows_progress:
         if shows_progress:
             show_progress(is_new, run, settings.max_steps)
 
-    run = Loop(fixed, settings.tolerances, settings.max_steps, fixed_start).run(observe)
+    run = Loop(constant, settings.tolerances, settings.max_steps, constant_start).run(observe)
     if shows_progress:
         end_progress(run)
 
-    constrained = fixed.with_opt(run.opt).constrained_optimizer
+    # The loop has no derivative. Attach that of the minimum to what it found.
+    constrained = constant.with_opt(run.opt).constrained_optimizer
     pair = None if constrained is None else constrained.multipliers
     multipliers = as_vector(pair, jax.eval_shape(as_vector, start).dtype)
     minimum = Minimum(run.point.params, run.point.value, multipliers)
-    minimum = with_derivative(minimum, _at_the_end(problem, run), start, has_converged(run.status))
+    minimum = with_derivative(
+        minimum, _with_final_counts(problem, run), start, has_converged(run.status)
+    )
     pair = as_tree(minimum.multipliers, pair)
-    opt = changing(run.opt, AbstractConstrained, lambda x: x.with_multipliers(pair))
+    opt = map_instances(run.opt, AbstractConstrained, lambda x: x.with_multipliers(pair))
     return Result(minimum.params, opt, minimum.value, run.steps, run.status)
 
 
-def _at_the_end(problem: Problem, run: Run) -> Problem:
-    """The problem with the counts that schedules see at the end, and still with its derivatives."""
+def _with_final_counts(problem: Problem, run: Run) -> Problem:
+    """The problem with the final step counts, so that its schedules have their final values.
+
+    Its floating-point arrays stay the original ones, because only those carry derivatives.
+    """
 
     def latest(first: Any, last: Any) -> Any:
         return first if eqx.is_inexact_array(first) else last
@@ -217,12 +163,12 @@ def _at_the_end(problem: Problem, run: Run) -> Problem:
 
 
 def _traced_loss(opt: AbstractOptimizer, loss: UserLoss, start: Named) -> TracedLoss:
-    needy = having(opt, "residuals")
-    if not needy:
+    users = having(opt, "residuals")
+    if not users:
         return TracedLoss.of_value(loss, start)
     if not hasattr(loss.loss_fn, "residuals"):
         raise TypeError(
-            f"{type(needy[0]).__name__} works on residuals, so the loss must be an "
+            f"{type(users[0]).__name__} works on residuals, so the loss must be an "
             "eqopt.LeastSquares(residual_fn)."
         )
     if loss.has_aux and not returns_aux(loss.loss_fn):
@@ -235,7 +181,10 @@ def _traced_constraints(opt: AbstractOptimizer, loss: UserLoss, start: Named) ->
     if not found:
         return None
     if len(found) > 1:
-        raise TypeError("minimize takes one Constrained. Put it outside, with all the constraints.")
+        raise TypeError(
+            "minimize takes only one Constrained. Make it the outermost optimizer, and give it all "
+            "the constraints."
+        )
 
     def pair(params: Named) -> tuple[PyTree, ...]:
         model = loss.as_model(params)
@@ -247,13 +196,14 @@ def _traced_constraints(opt: AbstractOptimizer, loss: UserLoss, start: Named) ->
 
 def _with_constraints_of(original: AbstractOptimizer, opt: Optimizer) -> Optimizer:
     """Undo `with_traced_constraints`."""
-    for source in instances_in(original, AbstractConstrained):
-        functions = {"equal": source.equal, "at_most": source.at_most}
-        return changing(opt, AbstractConstrained, lambda x, f=functions: x.evolve(**f))
-    return opt
+    found = instances_in(original, AbstractConstrained)
+    if not found:
+        return opt
+    equal, at_most = found[0].equal, found[0].at_most
+    return map_instances(opt, AbstractConstrained, lambda x: x.evolve(equal=equal, at_most=at_most))
 
 
-def _check_bounds_suit(problem: Problem, intervals: dict[str, Interval]) -> None:
+def _check_bounds_are_possible(problem: Problem, intervals: dict[str, Interval]) -> None:
     if intervals and not problem.is_separable:
         raise TypeError(
             "bounds= cannot be combined with a ball or a simplex, since projecting onto one would "
@@ -261,17 +211,20 @@ def _check_bounds_suit(problem: Problem, intervals: dict[str, Interval]) -> None
         )
     if intervals and (owners := having(problem.opt, "owns_weights")):
         raise TypeError(
-            f"bounds= would move the weights that the state of {type(owners[0]).__name__} "
-            "describes. Use another optimizer, such as LBFGS."
+            f"bounds= cannot be used with {type(owners[0]).__name__}, whose state would be wrong "
+            "after the weights were clipped. Use another optimizer, such as LBFGS."
         )
 
 
-def _check(opt: Any, loss_fn: Any, callback: Any, max_steps: Any, **tolerances: Any) -> None:
+def _check_arguments(
+    opt: Any, loss_fn: Any, callback: Any, max_steps: Any, **tolerances: Any
+) -> None:
     if not isinstance(opt, AbstractOptimizer):
-        raise TypeError(f"opt comes first and must be an optimizer, not {show(opt)}.")
-    for label, function in (("loss_fn", loss_fn), ("callback", callback or print)):
-        if not callable(function):
-            raise TypeError(f"{label} must be a function, not {show(function)}.")
+        raise TypeError(f"The first argument, opt, must be an optimizer, not {show(opt)}.")
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function, not {show(loss_fn)}.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function, not {show(callback)}.")
     for label, x in {"max_steps": max_steps, **tolerances}.items():
         if callable(x):
             raise TypeError(f"{label} must be a number, not {show(x)}.")

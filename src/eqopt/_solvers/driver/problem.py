@@ -17,7 +17,7 @@ from ..._math import Flag, Named, Scalar, difference, divide, sign, total, widen
 from ..._math.bounds import Bounds, clipped, free_gradient, widest
 from ..._math.derivatives import Term
 from ..._math.program import Program
-from ..._math.vector import Vector, as_tree, as_vector
+from ..._math.vector import Vector, as_vector
 from ..._model.layout import Layout
 from ..._model.paths import Flat, Structure
 from ..._protocol.component import Component, setup_of
@@ -32,17 +32,18 @@ from .loss import TracedLoss
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """It holds only arrays and comparable code, so jit can tell that two problems are alike.
+    """A loss together with the optimizer that minimises it.
 
-    Its methods take the trainable parameters by name.
+    It holds only arrays and traced code, which can be compared, so jit compiles equal problems only
+    once. Its methods take the trainable parameters by name.
 
     Attributes:
         loss: The user's loss.
-        constraints: Gives the pair of values of an `AbstractConstrained`, if there is one.
+        constraints: Returns the values of `equal` and `at_most`, if the optimizer has them.
         box: What `minimize` was given as `bounds=`.
-        frozen: The parameters that do not train, which a step must be shown.
+        frozen: The parameters that do not train, which `descend` still expects to see.
         opt: The optimizer. See `with_traced_constraints`.
-        structure: That of the user's model.
+        structure: The structure of the user's model.
     """
 
     loss: TracedLoss
@@ -79,15 +80,18 @@ class Problem:
         return any(not isinstance(component, AbstractWrapper) for component in found)
 
     @property
-    def may_be_moved(self) -> bool:
-        """Whether any lower point is one that the optimizer would be content to go on from."""
+    def can_jump(self) -> bool:
+        """Whether `minimize` may move the parameters to a lower point that it has found itself.
+
+        That suits a solver, but not an optimizer whose state describes the current weights.
+        """
         for _, component in components(self.opt):
             if isinstance(component, AbstractWrapper):
-                is_plain = not component.moves_weights or component.constrains_to_box()
-                is_plain &= len(having(component, "takes_bounds")) > 0
+                keeps_step = not component.moves_weights or component.constrains_to_box()
+                allows_jump = keeps_step and bool(having(component, "takes_bounds"))
             else:
-                is_plain = "takes_bounds" in component.traits
-            if not is_plain:
+                allows_jump = "takes_bounds" in component.traits
+            if not allows_jump:
                 return False
         return not self.has("keeps_weights", "averages")
 
@@ -109,15 +113,17 @@ class Problem:
         model = self.layout.as_tree(self.structure, self.frozen | point.params)
         model, opt, _ = self.opt.descend(loss, model, loss, value_and_grad=known)
         params = loss.read(model)
-        if self.box:  # solvers have kept to it already, but other optimizers do not know of it
-            params = self.stored(clipped(jax.tree.map(widened, params), self.box))
+        if self.box:  # a solver has stayed within it already, but other optimizers ignore it
+            params = self.in_model_dtypes(clipped(jax.tree.map(widened, params), self.box))
         return params, opt
 
     # Constraints that are functions.
 
     def constraint_values(self, params: Named) -> Vector:
         assert self.constraints is not None
-        pair = averaged_over(self.opt.replica_axes(), self.constraints)(self.stored(params))
+        pair = averaged_over(self.opt.replica_axes(), self.constraints)(
+            self.in_model_dtypes(params)
+        )
         return as_vector(pair, jax.eval_shape(as_vector, params).dtype)
 
     def is_feasible(self, params: Named) -> Flag:
@@ -126,7 +132,7 @@ class Problem:
         return self.constrained_optimizer.is_feasible(self.constraint_values(params))
 
     def merit(self, params: Named) -> Scalar:
-        """The smooth function that the optimizer is minimising for now."""
+        """The loss, plus the current penalty on the constraints of an `AbstractConstrained`."""
         if self.constrained_optimizer is None:
             return self.value(params)
         residuals = self.constrained_optimizer.penalty_residuals(self.constraint_values(params))
@@ -136,14 +142,15 @@ class Problem:
 
     @property
     def is_unrestricted(self) -> bool:
+        """Whether there are no bounds, sets or penalties, so that `proximal` does nothing."""
         return not self.box and not self.has("constrains", "penalises")
 
     @property
     def is_separable(self) -> bool:
-        """Whether `proximal` treats each entry by itself, and so takes a step for each."""
+        """Whether `proximal` treats each entry by itself, so that each may have its own step."""
         return all(component.constrains_to_box() for component in having(self.opt, "constrains"))
 
-    def constrained(self, params: Named) -> Named:
+    def projected(self, params: Named) -> Named:
         ctx = StepContext(self.opt, self.opt.count, self.structure)
         return clipped(ctx.constrain(self.opt, jax.tree.map(widened, params)), self.box)
 
@@ -152,18 +159,18 @@ class Problem:
             own = setup_of(component)
             with mixed_dtypes():
                 params = params | component.proximal(own.pick(params), own.pick(steps))
-        return self.constrained(params)
+        return self.projected(params)
 
     def penalty(self, params: Named) -> Scalar:
         params = jax.tree.map(widened, params)
         values = [x.penalty_value(setup_of(x).pick(params)) for x in self._penalisers()]
         return total(value for value in values if value is not None)
 
-    def stored(self, params: Named) -> Named:
+    def in_model_dtypes(self, params: Named) -> Named:
         return nearest_params(self.layout, params)
 
-    def unbalanced(self, point: Point) -> Named:
-        """The part of the gradient that nothing holds back, which is zero at a minimum."""
+    def projected_gradient(self, point: Point) -> Named:
+        """The gradient without what bounds, sets and penalties cancel. It is 0 at a minimum."""
         params, grads = jax.tree.map(widened, point.params), point.grads
         if self.constraints is not None:
             grads = self._objective(self.merit).value_and_grad(params)[1]
@@ -172,12 +179,13 @@ class Problem:
         if self.has("penalises") or not self.is_separable:
             ones = {name: jnp.ones_like(x.real) for name, x in params.items()}
             return difference(params, self.proximal(difference(params, grads), ones))
-        lower, upper = map(self.constrained, widest(params))
-        nudged = {
-            n: x - rounding(x, point.value, grads[n]) * sign(grads[n]) for n, x in params.items()
-        }
+        lower, upper = map(self.projected, widest(params))
+        # An entry within rounding error of a bound counts as being at it.
+        nudged = {}
+        for name, x in params.items():
+            nudged[name] = x - negligible_move(x, point.value, grads[name]) * sign(grads[name])
         bounds = {name: (lower[name], upper[name]) for name in params}
-        return free_gradient(grads, self.constrained(nudged), bounds)
+        return free_gradient(grads, self.projected(nudged), bounds)
 
     def _penalisers(self) -> list[Component]:
         return [scheduled_at(x, x.count) for x in having(self.opt, "penalises")]
@@ -187,42 +195,8 @@ class Problem:
         return Objective(lambda params: (function(params), None), None, self.layout, {}, None)
 
 
-class Landscape:
-    """A problem's functions, on one real vector of parameters."""
-
-    def __init__(self, problem: Problem, like: Named):
-        self.problem = problem
-        self.like = jax.tree.map(widened, like)
-
-    def params(self, x: Vector) -> Named:
-        return as_tree(x, self.like)
-
-    def real_entries(self, x: Vector) -> Named:
-        """By name, with one real number for each entry, be it real or complex."""
-        params = self.params(x)
-        return {n: (z.real + z.imag) / 2 if jnp.iscomplexobj(z) else z for n, z in params.items()}
-
-    def merit(self, x: Vector) -> Scalar:
-        return self.problem.merit(self.params(x)).astype(x.dtype)
-
-    def total(self, x: Vector) -> Scalar:
-        return self.merit(x) + self.problem.penalty(self.params(x)).astype(x.dtype)
-
-    def proximal(self, x: Vector, steps: Vector) -> Vector:
-        if self.problem.is_unrestricted:
-            return x
-        params = self.problem.proximal(self.params(x), self.real_entries(steps))
-        return as_vector(params, x.dtype)
-
-    def shared_steps(self, steps: Vector) -> Vector:
-        """The steps as `proximal` will use them: one for both parts of a complex entry."""
-        shared = self.real_entries(steps)
-        parts = {n: (shared[n],) * (1 + jnp.iscomplexobj(x)) for n, x in self.like.items()}
-        return as_vector(parts, steps.dtype)
-
-
-def rounding(x: Array, value: Scalar, grad: Array) -> Array:
-    """A move of each entry that neither it nor the loss could tell from rounding."""
+def negligible_move(x: Array, value: Scalar, grad: Array) -> Array:
+    """A change of each entry that is within the rounding error of the entry or of the loss."""
     unseen = jnp.minimum(divide(abs(value).astype(abs(x).dtype), abs(grad)), 1)
     return (4 * jnp.finfo(x.dtype).eps * (abs(x) + unseen)).astype(x.dtype)
 
@@ -231,14 +205,20 @@ def instances_in(opt: Component, cls: type) -> list[Any]:
     return [component for _, component in components(opt) if isinstance(component, cls)]
 
 
-def changing(opt: Any, cls: type, change: Callable[[Any], Component]) -> Any:
+def map_instances(opt: Any, cls: type, change: Callable[[Any], Component]) -> Any:
     """`opt`, with `change` applied to each component of this class."""
     return map_components(opt, lambda _, x: change(x) if isinstance(x, cls) else x)
 
 
 def with_traced_constraints(opt: Any) -> Any:
-    """`opt` with constraints that look up `Problem.constraints`, and close over nothing."""
-    return changing(opt, AbstractConstrained, lambda x: x.evolve(equal=_equal, at_most=_at_most))
+    """`opt`, with constraint functions that call `Problem.constraints` in place of the user's.
+
+    The user's functions are static fields, so each new lambda would cause a recompilation, and the
+    arrays that they close over would be baked in.
+    """
+    return map_instances(
+        opt, AbstractConstrained, lambda x: x.evolve(equal=_equal, at_most=_at_most)
+    )
 
 
 def _equal(model: PyTree, loss: "_LossForStep") -> PyTree:
@@ -252,7 +232,10 @@ def _at_most(model: PyTree, loss: "_LossForStep") -> PyTree:
 
 
 class _LossForStep:
-    """The problem as a loss for `descend`. It is also that loss's one argument."""
+    """The problem as a loss for `descend`.
+
+    It is also passed as the loss's only argument, which is how `_equal` and `_at_most` reach it.
+    """
 
     def __init__(self, problem: Problem, advice: Advice):
         self._problem = problem

@@ -21,8 +21,8 @@ class Status(enum.IntEnum):
         FTOL: The loss has stopped changing.
         XTOL: The parameters have stopped changing.
         MAX_STEPS: It ran out of steps.
-        STALLED: The search finds no lower loss, but the point is not a minimum, or meets none of
-            the tolerances that were given. A wrong gradient, a noisy loss or constraints that
+        STALLED: The search finds no lower loss, although the point is not a minimum or meets none
+            of the tolerances that you gave. A wrong gradient, a noisy loss or constraints that
             cannot be met can cause this.
         NONFINITE: The loss, its gradient or a parameter became inf or NaN.
     """
@@ -39,68 +39,80 @@ RUNNING = 0
 
 
 class Tolerances(NamedTuple):
-    """Those of one run. `None` stands for working precision."""
+    """The tolerances that the user gave. `None` stands for working precision."""
 
     gtol: Any = None
     ftol: Any = None
     xtol: Any = None
 
 
-class Change(NamedTuple):
-    """What one update says about the end of a run."""
+class StepCheck(NamedTuple):
+    """What the size of one step says about the end of a run.
 
-    status: Count  # by the tolerances that were given, which are taken at their word
-    verdict: Count  # the status by working precision, should this be a minimum
+    Attributes:
+        status: The status by the tolerances that the user gave, which need no further test.
+        status_if_minimum: The status by the default tolerances. It applies only if a further test
+            shows that the point is a minimum.
+    """
+
+    status: Count
+    status_if_minimum: Count
 
 
 def has_converged(status: Count) -> Bool[Array, ""]:
     return status < int(Status.MAX_STEPS)
 
 
-def marked(flag: Flag, status: Status | Count, otherwise: Count | int) -> Count:
+def status_if(flag: Flag, status: Status | Count, otherwise: Count | int) -> Count:
     return jnp.where(flag, jnp.int32(status), jnp.int32(otherwise))
 
 
-def judged(
-    problem: Problem, tolerances: Tolerances, old: Point, new: Point, is_flatter: Flag
-) -> Change:
-    """`is_flatter` says that the gradient is the smallest yet, which is progress too."""
-    _, ftol, xtol = tolerances
+def check_step(
+    problem: Problem, tolerances: Tolerances, old: Point, new: Point, has_gradient_shrunk: Flag
+) -> StepCheck:
+    """Apply `ftol` and `xtol`. A gradient that is the smallest so far counts as progress too."""
+    ftol, xtol = tolerances.ftol, tolerances.xtol
     after = jax.tree.map(widened, new.params)
     move = difference(after, jax.tree.map(widened, old.params))
-    has_moved = largest(move) > 0
+    has_moved = max_abs(move) > 0
     eps = coarsest_eps(new)
-    old_value, new_value = (_with_penalty(problem, point) for point in (old, new))
+    old_value, new_value = _with_penalty(problem, old), _with_penalty(problem, new)
 
     def loss_is_within(tolerance: Any) -> Flag:
         limit = jnp.asarray(tolerance, new_value.dtype) * abs(old_value)
         return abs(new_value - old_value) <= limit
 
-    status = verdict = jnp.int32(RUNNING)
+    status = if_minimum = jnp.int32(RUNNING)
     if ftol is None:
-        is_idle = loss_is_within(4 * eps) & (~is_flatter | ~has_moved)
-        verdict = marked(is_idle, Status.FTOL, verdict)
+        is_idle = loss_is_within(4 * eps) & (~has_gradient_shrunk | ~has_moved)
+        if_minimum = status_if(is_idle, Status.FTOL, if_minimum)
     if xtol is None:
-        # A Gauss-Newton step is about as long as the error, where others may be far shorter.
+        # A Gauss-Newton step is about as long as the distance to the minimum. Other steps may be
+        # far shorter than that, so they need a tighter tolerance.
         tolerance = eps ** (2 / 3) if problem.has("residuals") else 4 * eps
-        verdict = marked(_is_within(move, after, tolerance, 0), Status.XTOL, verdict)
+        if_minimum = status_if(_is_within(move, after, tolerance, 0), Status.XTOL, if_minimum)
 
-    # No step at all is within any tolerance, but it takes a minimum to explain it.
+    # A step of 0 meets any tolerance, so it counts as convergence only at a minimum.
     if xtol is not None:
-        status = marked(has_moved & _is_within(move, after, xtol, xtol), Status.XTOL, status)
-        verdict = marked(~has_moved & (xtol > 0) & (verdict == RUNNING), Status.XTOL, verdict)
+        status = status_if(has_moved & _is_within(move, after, xtol, xtol), Status.XTOL, status)
+        if_minimum = status_if(
+            ~has_moved & (xtol > 0) & (if_minimum == RUNNING), Status.XTOL, if_minimum
+        )
     if ftol is not None:
-        status = marked(has_moved & (ftol > 0) & loss_is_within(ftol), Status.FTOL, status)
-        verdict = marked(~has_moved & (ftol > 0) & (verdict == RUNNING), Status.FTOL, verdict)
-    return Change(status, verdict)
+        status = status_if(has_moved & (ftol > 0) & loss_is_within(ftol), Status.FTOL, status)
+        if_minimum = status_if(
+            ~has_moved & (ftol > 0) & (if_minimum == RUNNING), Status.FTOL, if_minimum
+        )
+    return StepCheck(status, if_minimum)
 
 
-def largest(arrays: Named) -> Scalar:
+def max_abs(arrays: Named) -> Scalar:
     peaks = [jnp.max(abs(x), initial=0) for x in arrays.values()]
     return jnp.max(as_vector(peaks), initial=0)
 
 
 def coarsest_eps(point: Point) -> float:
+    """The machine epsilon of the least precise among the loss and the widened parameters."""
     arrays = point.value, *point.params.values()
     return max(float(jnp.finfo(widened(x).dtype).eps) for x in arrays)
 
@@ -117,4 +129,4 @@ def _is_within(move: Named, params: Named, tolerance: Any, floor: Any) -> Flag:
         limit = jnp.asarray(tolerance, dtype) * (jnp.asarray(floor, dtype) + abs(x))
         return jnp.maximum(abs(move) - limit, 0)
 
-    return largest(jax.tree.map(excess, move, params)) == 0
+    return max_abs(jax.tree.map(excess, move, params)) == 0

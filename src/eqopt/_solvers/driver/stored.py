@@ -23,9 +23,9 @@ def value_and_grad_from_state(fn: Callable[..., Any]) -> Callable[..., tuple[Sca
     """Like `eqx.filter_value_and_grad`, but reuse what the last line search found.
 
     `LBFGS` and `Backtracking(..., store_grad=True)` end each step with the loss and its
-    gradient at the new parameters. Handing them to the next `descend` saves one
-    evaluation a step. That is right only while the loss, its data and the model stay as
-    they were, which is why `descend` never does it by itself.
+    gradient at the new parameters. Passing them to the next `descend` saves one
+    evaluation per step. That is correct only if the loss, its data and the model have not
+    changed in between, so `descend` never does it by itself.
 
     Args:
         fn: The loss, which returns a real scalar.
@@ -33,9 +33,9 @@ def value_and_grad_from_state(fn: Callable[..., Any]) -> Callable[..., tuple[Sca
     Returns:
         A function `(params, *args, state, **kwargs) -> (value, grads)`, where `state` is
         the optimizer or a tree that holds it. It runs `fn(params, *args, **kwargs)` only
-        if no pair is stored yet. The gradient of a frozen parameter is `None`, and the
+        if nothing is stored yet. The gradient of a frozen parameter is `None`, and the
         value is at least float32. It raises a `KeyError` if `state` holds several line
-        searches, and otherwise a `ValueError` if none stores a pair that can be used.
+        searches, and a `ValueError` if none stores a usable value and gradient.
 
     Example:
         ```python
@@ -74,13 +74,13 @@ def _stored_or(
         return stored.value.astype(dtype), nearest_params(layout, grads)
 
     if is_traced(stored.is_valid):
-        # Learning the dtype of the loss and branching share one trace.
+        # Under jit, the loss is traced only once, both for its dtype and for the branch.
         compiled = jax.jit(evaluate)
         value, _ = compiled.eval_shape()
         return lax.cond(stored.is_valid, lambda: recall(value.dtype), compiled)
     if not stored.is_valid:
         return evaluate()
-    # Copies, so that the pair and the optimizer can both be donated.
+    # Return copies, so that they and the optimizer can both be donated.
     return jax.tree.map(own_copy, recall(stored.value.dtype))
 
 
@@ -105,6 +105,6 @@ def _stored_evaluation(state: PyTree) -> tuple[AbstractSolver, Evaluation]:
                 )
         return search, stored
     raise ValueError(
-        "No part of state stores a value and a gradient. "
+        "No optimizer in state stores a value and a gradient. "
         "Use LBFGS, or Backtracking(..., store_grad=True)."
     )

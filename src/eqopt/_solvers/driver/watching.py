@@ -1,4 +1,4 @@
-"""Show the steps of a compiled run to the host: a user's callback, and a progress bar."""
+"""Report the steps of a compiled run on the host, to a user's callback or a progress bar."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from .loop import Run
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Callback:
-    """A user's callback, and the model that it is shown, in a form that can pass through jit."""
+    """A user's callback and the rest of their model, in a form that can pass through jit."""
 
     arrays: list
     others: tuple[Same, ...] = dataclasses.field(metadata={"static": True})
@@ -46,7 +46,7 @@ class Callback:
 
 
 class _Bar:
-    """The one progress bar. Compiled code outlives a call, so it cannot hold a bar of its own."""
+    """The progress bar. It is global, because compiled code is reused from one call to the next."""
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None
