@@ -31,7 +31,7 @@ def transformer(leaves: int) -> tuple[PyTree, Callable]:
 
 
 def chain(leaves: int) -> tuple[PyTree, Callable]:
-    """The worst case: JAX has only two operations to trace for each parameter."""
+    """JAX has only two operations to trace for each parameter."""
 
     def forward(layers: PyTree) -> jax.Array:
         x = np.ones((2, 8), np.float32)
@@ -41,6 +41,24 @@ def chain(leaves: int) -> tuple[PyTree, Callable]:
 
     layer = jax.ShapeDtypeStruct((8, 8), np.float32), jax.ShapeDtypeStruct((8,), np.float32)
     return [layer] * (leaves // 2), forward
+
+
+def jitted_blocks(leaves: int) -> tuple[PyTree, Callable]:
+    """JAX traces the block once, however often it is called."""
+    shapes = [(8,), (8, 32), (32,), (32, 8)]
+
+    @jax.jit
+    def block(x: jax.Array, gain: jax.Array, up: jax.Array, bias: jax.Array, down: jax.Array):
+        return x + jax.nn.gelu((jax.nn.standardize(x) * gain) @ up + bias) @ down
+
+    def forward(blocks: PyTree) -> jax.Array:
+        x = np.ones((2, 8), np.float32)
+        for weights in blocks:
+            x = block(x, *weights)
+        return x
+
+    weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    return [weights] * (leaves // len(shapes)), forward
 
 
 def seconds(model: PyTree, function: Callable) -> tuple[float, float]:
@@ -64,7 +82,7 @@ def seconds(model: PyTree, function: Callable) -> tuple[float, float]:
 
 def main() -> None:
     print("| Model | Arrays | `make_jaxpr` | `trace=` adds | Ratio |\n|---|--:|--:|--:|--:|")
-    for build in transformer, chain:
+    for build in transformer, chain, jitted_blocks:
         for leaves in 100, 1000:
             model, function = build(leaves)
             count = sum(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(model))

@@ -33,7 +33,7 @@ from ._math import (
     working_dtype,
 )
 from ._model.mismatch import DtypeRule, differences, same_kind
-from ._model.paths import Flat
+from ._model.paths import Flat, Use
 from ._model.survey import Declarations, survey
 from ._protocol.hyper import Domain
 
@@ -150,14 +150,14 @@ def zeros_like(tree: Tree) -> Tree:
         ```
     """
     params = _Parameters(tree)
-    paths = params.layout.paths_of(params.flat.structure, params.specs)
-    return params.flat.rebuild(
-        {
-            site.path: jnp.zeros_like(leaf, dtype_of(leaf))
-            for site, leaf in params.flat
-            if site.path in paths or (is_whole(leaf) and not _has_module(site.ancestors))
-        }
-    )
+    changes = {
+        site.path: jnp.zeros_like(leaf, dtype_of(leaf))
+        for site, leaf in params.flat
+        if is_whole(leaf) and site.use is Use.PARAMETER and not _has_module(site.ancestors)
+    }
+    flat = Flat(params.flat.rebuild(changes)) if changes else params.flat
+    zeros = {name: jnp.zeros_like(x, dtype_of(x)) for name, x in params.named.items()}
+    return params.layout.write(flat, zeros)
 
 
 def cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
@@ -223,7 +223,15 @@ class _Parameters:
 
     def matching(self, function: str, other: PyTree, dtypes_fit: DtypeRule) -> Named:
         """The parameters of `other`, which must have the same places and shapes."""
-        named = self.layout.read(Flat(other))
+        flat = Flat(other)
+        # They could be copies of one value, or shares of a gradient that have to be added up.
+        raise_if_any(
+            f"The first tree given to {function} shares a Flax variable between places where the "
+            "second has separate arrays",
+            self.layout.split_in(flat),
+            "For a gradient, use nnx.grad, which adds up the places. For a copy, use nnx.clone.",
+        )
+        named = self.layout.read(flat)
         lines = differences(self.specs, named, dtypes_fit)
         raise_if_any(f"The trees given to {function} differ", lines, _FIX)
         return named

@@ -1,7 +1,9 @@
+import collections
 import copy
 import dataclasses
 import json
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -557,3 +559,29 @@ def test_orbax_restores_onto_another_mesh_after_carry_and_replace(path):
     assert_same_bits(loaded.state_dict(), opt.state_dict())
     assert loaded.state["mu"]["a"].sharding == fresh.state["mu"]["a"].sharding
     assert all(x.devices() == set(jax.devices()[2:]) for x in jax.tree.leaves(loaded))
+
+
+@pytest.mark.parametrize(
+    ("state", "substitute"),
+    [
+        (collections.deque([0.5, 0.25], maxlen=2), list),
+        ({3, 1}, sorted),
+        (b"\x00\xff", bytes.hex),
+        (np.random.default_rng(1), lambda x: x.bit_generator.state),
+        (np.random.RandomState(1), lambda x: x.get_state()),
+        (random.Random(1), lambda x: x.getstate()),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_state_that_a_file_cannot_hold_is_refused_and_its_substitute_is_kept(
+    state, substitute, tmp_path
+):
+    path = tmp_path / "run.safetensors"
+    with pytest.raises(TypeError, match=f"progress is a {type(state).__name__}.*in its place"):
+        eqopt.save(path, {"progress": state})
+    assert not path.exists()
+
+    kept = substitute(state)
+    eqopt.save(path, {"progress": kept})
+    blank = jax.tree.map(lambda x: x * 0, kept)
+    np.testing.assert_equal(eqopt.load(path, {"progress": blank})["progress"], kept)

@@ -176,6 +176,35 @@ def test_a_shared_variable_stays_shared_and_gets_its_whole_gradient(nnx, how):
     assert "second" not in opt.summary()
 
 
+def test_tree_arithmetic_refuses_a_gradient_that_is_split_between_places(nnx):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.second = self.first = nnx.Param(jnp.asarray(X))
+
+    def loss(net):
+        return jnp.sum(net.first[...]) + 2 * jnp.sum(net.second[...])
+
+    net = Net()
+    for other, expected in [(nnx.grad(loss)(net), X + 3), (eqopt.tree.zeros_like(net), X)]:
+        assert_close(eqopt.tree.add_scalar_mul(net, 1, other).second[...], expected, 0)
+    with pytest.raises(TypeError, match=r"nnx\.grad"):
+        eqopt.tree.add_scalar_mul(net, 1, jax.grad(loss)(net))
+
+
+def test_layers_that_share_their_keys_still_do_after_any_rebuilding(nnx):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.ones(()))
+            self.second = self.first = nnx.Rngs(0)
+
+    net = Net()
+    net.first()
+    solved = eqopt.minimize(eqopt.LBFGS(), lambda net: (net.scale[...] - 2) ** 2, net).params
+    for new in solved, eqopt.tree.cast(net, jnp.float16), eqopt.tree.zeros_like(net):
+        assert new.first.default.count is new.second.default.count
+        assert new.first.default.count[...] == 1
+
+
 def test_non_trainable_is_frozen_and_other_wrappers_are_traced():
     paramax = pytest.importorskip("paramax")
     fixed, normed = (eqx.nn.Linear(2, 2, key=key) for key in jax.random.split(KEY))

@@ -139,7 +139,7 @@ def test_a_users_accumulator_is_treated_as_multi_steps_is(accumulator, tmp_path)
     p, opt = template.init(0 * ONE).step(ONE, 0 * ONE, weight=1)
     p, opt = opt.step(jnp.nan * ONE, p, weight=7)  # the guard drops this micro-batch alone
 
-    with pytest.raises(TypeError, match="gathered so far"):
+    with pytest.raises(TypeError, match="accumulated so far"):
         eqopt.export_torch_state(opt, ["params"])
     with pytest.raises(ValueError, match="accumulated gradients"):
         eqopt.SkipNonFinite(eqopt.AverageWeights(SGD(1.0), None)).init(p, carry=opt)

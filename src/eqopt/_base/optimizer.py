@@ -15,7 +15,6 @@ from .._engine.step.inputs import Inputs
 from .._engine.step.objective import LossCall, precision_for
 from .._engine.step.phases import StepOptions
 from .._engine.step.returns import checked_state
-from .._engine.variables import write_model
 from .._math import Tree, is_real, is_traced, show, widened
 from .._model.paths import Flat
 from .._protocol.component import Component, setup_of
@@ -70,7 +69,7 @@ class AbstractOptimizer(AbstractStateful):
         inputs = replicas.averaged(opt, Inputs(layout.read_gradients(gradient), value, weight))
         options = StepOptions(model.structure, is_scaled=True, is_eager=not is_traced(named))
         new, opt = driver.compiled_update(opt, inputs, named, options)
-        return write_model(layout, model, new), opt
+        return layout.write(model, new), opt
 
     if TYPE_CHECKING:
         # A ParamSpec allows no keyword of ours beside those of the loss.
@@ -158,7 +157,7 @@ class AbstractOptimizer(AbstractStateful):
             return params
         layout = setup_of(self).layout
         averages = driver.evaluation_weights(self, layout.pick(named), model.structure)
-        return write_model(layout, model, averages)
+        return layout.write(model, averages)
 
     def master_params(self, params: Tree) -> Tree:
         """Return the model in at least float32, with the low bits that the optimizer stores.
@@ -168,7 +167,7 @@ class AbstractOptimizer(AbstractStateful):
         model, named = read_model(self, params)
         setup = setup_of(self)
         frozen = {name: widened(named[name]) for name in setup.layout.untrained}
-        return write_model(setup.layout, model, frozen | weights.working_params(setup, named))
+        return setup.layout.write(model, frozen | weights.working_params(setup, named))
 
     def observe(self, value: ArrayLike) -> Self:
         """Pass a validation metric to `ReduceOnPlateau`, and return the updated optimizer.

@@ -10,7 +10,7 @@ from jax.tree_util import keystr
 
 from .._math import Tree, raise_if_any
 from .._math.types import checked
-from .._model.hazards import check_no_hidden_arrays
+from .._model.checks import check_no_hidden_arrays
 from .._protocol.component import Component
 from . import edits, file, migrations
 from .description import Description, describe

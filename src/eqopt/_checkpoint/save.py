@@ -1,20 +1,34 @@
 """Write a tree to a file."""
 
+import collections
 import os
+import random
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import Tracer
 from jaxtyping import PyTree
 
 from .._math import is_numeric
 from .._math.types import checked
-from .._model.hazards import check_no_hidden_arrays
+from .._model.checks import check_no_hidden_arrays
 from . import file
 from .description import describe
 from .edits import hashes_of
 from .entries import entries
 from .trees import is_optimizer, is_plain_list, is_text, places_of
+
+# These usually hold the progress of a run, so taking them from `like` would silently lose it.
+_WHAT_TO_SAVE_INSTEAD = {
+    collections.deque: "list(x)",
+    set: "sorted(x)",
+    bytes: "x.hex()",
+    bytearray: "x.hex()",
+    np.random.Generator: "x.bit_generator.state",
+    np.random.RandomState: "x.get_state()",
+    random.Random: "x.getstate()",
+}
 
 
 @checked
@@ -25,7 +39,8 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     The write is atomic: if it fails, an earlier file at `path` stays intact.
 
     Raises:
-        TypeError: The tree holds arrays inside an object that is not a PyTree.
+        TypeError: The tree holds arrays inside an object that is not a PyTree, or holds state
+            that a file cannot, such as a deque or one of NumPy's random generators.
 
     Example:
         ```python
@@ -37,6 +52,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     places, _ = places_of(tree)
     optimizers = {name: x for name, (_, x) in places.items() if is_optimizer(x)}
     others = {name: x for name, (_, x) in places.items() if name not in optimizers}
+    _check_no_lost_state(others)
     check_no_hidden_arrays(others, "saved")
 
     values = {name: x for name, x in others.items() if _is_saved(x)}
@@ -56,6 +72,17 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
 
 def _is_saved(value: object) -> bool:
     return is_numeric(value) or is_text(value) or is_plain_list(value)
+
+
+def _check_no_lost_state(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        for cls, substitute in _WHAT_TO_SAVE_INSTEAD.items():
+            if isinstance(value, cls):
+                raise TypeError(
+                    f"{name} is a {type(value).__name__}, which a checkpoint cannot hold. Save "
+                    f"{substitute} in its place. If it is a constant, leave it out of the tree, or "
+                    "hold it in a static field, eqx.field(static=True)."
+                )
 
 
 def _check_is_readable(name: str, value: Any) -> None:

@@ -8,7 +8,8 @@
 | `selectors.py`, `catalogue.py` | Define the forms of selector, and apply them to a model |
 | `survey.py` | Puts all of that together for `init`. Start reading here |
 | `layout.py` | Takes the parameters out of a model, and puts them back, in each step |
-| `hazards.py` | Refuses a model that would not train as its author expects |
+| `checks.py` | Refuses a model that would not train as its author expects |
 | `mismatch.py` | Describes how two sets of named arrays differ, for error messages |
-| `foreign.py` | Recognises the classes of Flax and paramax |
+| `libraries.py` | Recognises the classes of Flax and paramax |
+| `variables.py` | Keeps what a loss writes into a Flax module, such as batch statistics |
 """

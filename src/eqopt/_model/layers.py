@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from equinox import nn
 
 from .axes import Axes, Role
-from .foreign import class_names, is_flax_state, is_variable
+from .libraries import class_names, is_flax_state, is_variable
 
 
 class Owner(NamedTuple):

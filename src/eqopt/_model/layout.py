@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._math import Named, Tree, is_numeric
-from .foreign import with_sharing
+from .libraries import with_sharing
 from .parameter import Parameter
 from .paths import Flat, Site, Structure, Use
+from .variables import with_state_shared_like
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,9 +76,10 @@ class Layout:
         return found
 
     def write(self, tree: Flat, named: Mapping[str, object]) -> PyTree:
-        """`tree`, with these parameters replaced."""
+        """`tree`, with these parameters replaced. Flax variables that were shared stay shared."""
         places, sites = _places(self, tree.structure), tree.structure.sites
         new = tree.treedef.unflatten(_written(tree, places.known + places.aliases, named))
+        new = with_state_shared_like(tree, new)
         if not places.repeats:
             return new
         shared = {sites[at].path: self.parameters[name].path for at, name in places.repeats}
@@ -91,6 +93,12 @@ class Layout:
             if name in named:
                 leaves[position] = jnp.zeros_like(named[name])
         return tree.treedef.unflatten(leaves)
+
+    def split_in(self, tree: Flat) -> list[str]:
+        """The shared parameters for which `tree` holds a separate array in each place."""
+        first = self.read(tree)
+        repeats = _places(self, tree.structure).repeats
+        return sorted({name for at, name in repeats if tree.leaves[at] is not first.get(name)})
 
     def paths_of(self, structure: Structure, names: Collection[str]) -> set[str]:
         """The paths of these parameters, including every place of one that is shared."""

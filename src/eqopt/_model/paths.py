@@ -13,7 +13,7 @@ import jax.tree_util as jtu
 from jaxtyping import PyTree
 
 from .._math import is_inexact_array, is_python_float
-from . import foreign, layers
+from . import layers, libraries
 
 
 class Use(enum.Enum):
@@ -145,7 +145,7 @@ def _places(node: object, place: _Place) -> Iterator[_Place]:
     for key, child in jtu.tree_leaves_with_path(node, lambda x: x is not node):
         if not key:
             yield place
-        elif foreign.is_variable(node):
+        elif libraries.is_variable(node):
             # Flax NNX wraps each array in a `Variable` for `init`, but not for `update`.
             yield from _places(child, place._replace(box=type(node)))
         else:
@@ -157,7 +157,7 @@ def _site(name: str, place: _Place) -> Site:
     classes = tuple(map(type, place.ancestors))
     layer, field = None, ""
     for node, key in zip(place.ancestors, keys, strict=True):
-        if not foreign.only_wraps(type(node)):
+        if not libraries.only_wraps(type(node)):
             layer, field = node, key
 
     # eqopt's own classes are defined in a later layer, so they are recognised by an attribute.
@@ -171,7 +171,7 @@ def _site(name: str, place: _Place) -> Site:
     is_equinox_state = any(issubclass(cls, eqx.nn.StateIndex | eqx.nn.State) for cls in classes)
     is_dropout_rate = isinstance(layer, eqx.nn.Dropout) and field == "p"
     is_our_state = any(our_field and not our_field.init for our_field in our_fields)
-    is_flax_state = foreign.is_flax_state(place.box, classes)
+    is_flax_state = libraries.is_flax_state(place.box, classes)
     if is_equinox_state or is_dropout_rate:
         use = Use.BUFFER
     elif is_our_state or is_flax_state:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._math import Tree, dtype_of, is_python_float, show
-from . import foreign
+from . import libraries
 from .axes import UNKNOWN, Axes, Role, parse_axes
 from .catalogue import Catalogue
-from .hazards import check_nothing_was_meant_to_train
+from .checks import check_nothing_was_meant_to_train
 from .layers import Owner
 from .layout import Layout
 from .parameter import Parameter, Source
@@ -93,7 +93,7 @@ def _layout(
 def _aliases(model: Flat) -> dict[str, str]:
     """For a Flax `Variable` that is in several places, map each later name to the first one."""
     names = {site.path: site.name for site in model.structure.sites if site.box is not None}
-    shared = foreign.shared_variables(model.tree) if names else {}
+    shared = libraries.shared_variables(model.tree) if names else {}
     return {names[path]: names[first] for path, first in shared.items() if path in names}
 
 
@@ -111,7 +111,7 @@ def _read_from_layers(sites: dict[str, Site], leaves: dict[str, Any]) -> dict[st
             source=None if owner.layer is None else Source.LAYER,
             layer=owner.layer,
             domain=site.domain,
-            is_locked=any(map(foreign.is_non_trainable, site.ancestors)),
+            is_locked=any(map(libraries.is_non_trainable, site.ancestors)),
         )
 
     followers = [name for name, owner in owners.items() if owner.follows_neighbours]

@@ -23,7 +23,7 @@ _DECLARATIONS = (
     "batch_limit",
     "accelerator_batch_limit",
 )
-_UPDATE_METHODS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
+UPDATE_METHODS = {"step_leaf", "step_matrices", "update_leaf", "apply"}
 
 
 def hook(method: Method) -> Method:
@@ -51,7 +51,7 @@ def promises(component: object, name: str) -> bool:
     for cls in type(component).__mro__:
         if name in vars(cls):
             return bool(vars(cls)[name]) and vars(cls)[name] not in _DEFAULTS
-        if not _UPDATE_METHODS.isdisjoint(vars(cls)):
+        if not UPDATE_METHODS.isdisjoint(vars(cls)):
             return False
     return False
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ... import _kernel
 from ..._math import Named, Tree, is_array, own_copy, show
 from ..._model.catalogue import Catalogue
-from ..._model.hazards import check_model
+from ..._model.checks import check_model
 from ..._model.layout import Layout
 from ..._model.paths import Flat
 from ..._model.survey import Declarations, survey

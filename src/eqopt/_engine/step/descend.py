@@ -8,11 +8,11 @@ from jaxtyping import PyTree
 from ..._math import Named, is_traced
 from ..._math.row_gradients import Rows, with_row_gradients
 from ..._model.paths import Flat
+from ..._model.variables import StateVariables, Variable, is_flax_model
 from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
 from ..checks import read_model
-from ..variables import StateVariables, Variable, is_flax_model, write_model
 from . import driver, replicas, sparse
 from .inputs import Inputs
 from .objective import LossCall, Objective, with_aux
@@ -63,7 +63,7 @@ def descend(
     else:
         inputs = Inputs(grads, value if having(optimizer, "value") else None)
         new, optimizer = driver.compiled_update(optimizer, inputs, named, options, rows)
-    return write_model(layout, model, new), optimizer, (value, aux)
+    return layout.write(model, new), optimizer, (value, aux)
 
 
 def _take_gradient(optimizer: Component, objective: Objective) -> _Gradient:

@@ -16,7 +16,6 @@ from ..._protocol.context import Context
 from ..._protocol.nesting import having
 from ..._protocol.tags import Need
 from .. import weights
-from ..variables import write_model
 from .objective import Objective, averaged_over
 
 
@@ -90,7 +89,7 @@ class LossContext(Context):
             objective = self._objective_for("loss")
             return averaged_over(self.replicas, objective.on_named(function))(params)
         layout = setup_of(self.component).layout
-        model = write_model(layout, self.example.model, weights.nearest_params(layout, params))
+        model = layout.write(self.example.model, weights.nearest_params(layout, params))
         return function(model, *self.example.args)
 
     def with_squares(self, residuals: Callable[[Named], PyTree]) -> Self:

@@ -21,7 +21,6 @@ from ..._model.layout import Layout
 from ..._model.paths import Flat
 from ..._protocol.component import Component
 from ..._protocol.nesting import having
-from ..variables import write_model
 from ..weights import nearest_params, working_grads
 
 _MOST_IN_FORWARD_MODE = 10_000  # numbers to train, each of which costs a pass
@@ -89,7 +88,7 @@ class Objective:
 
         def of_parameters(function: Callable[[PyTree], Any]) -> Callable[[Named], Any]:
             def call_on_model(params: Named) -> Any:
-                return function(write_model(layout, model, params))
+                return function(layout.write(model, params))
 
             return as_the_caller_sees_it(call_on_model, start)
 

@@ -14,7 +14,7 @@ from ..._engine.inspect.rates import rate_factors_of
 from ..._engine.leaves import selectors_picking
 from ..._math import raise_if_any
 from ..._protocol.component import Component, setup_of
-from ..._protocol.hooks import overrides
+from ..._protocol.hooks import UPDATE_METHODS, overrides
 from ..._protocol.nesting import tags_of
 from ..._protocol.settings import Kind, kind_of, scheduled
 from ..transplant import built_in, in_running_order
@@ -27,7 +27,6 @@ _EXPORTABLE = (
     *("Chain", "Groups", "Monitor", "Distributed", "ScaleRates", "AddDecayedWeights"),
     *("ClipByGlobalNorm", "ClipByValue", "AdaptiveClip", "ZeroNans"),
 )
-_FORMULAS = ("step_leaf", "step_matrices", "update_leaf", "apply")
 
 
 def export_torch_state(opt: AbstractOptimizer, names: Sequence[str]) -> dict[str, Any]:
@@ -81,7 +80,7 @@ def _obstacles(stack: list[Component]) -> Iterator[str]:
     for component in stack:
         name = type(component).__name__
         if component.has_pending_gradients():
-            yield "the gradients gathered so far. Export right after an update"
+            yield "the gradients accumulated so far. Export right after an update"
         elif kind_of(component) is Kind.TRANSFORM and component.state:
             yield f"the state of {name}"
         elif not _is_exportable(component):
@@ -99,7 +98,7 @@ def _is_exportable(component: Component) -> bool:
     for cls in type(component).__mro__:
         if cls.__module__.startswith("eqopt."):
             break
-        if any(formula in vars(cls) for formula in _FORMULAS):
+        if not UPDATE_METHODS.isdisjoint(vars(cls)):
             return False  # a user's class with a formula of its own
     return kind_of(component) is Kind.RULE or built_in(component, _EXPORTABLE) is not None
 

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._devices.slices import stacked_slices
-from ..._engine.variables import is_state_variable
 from ..._math import is_array, show
 from ..._math.lists import is_list_of_numbers
+from ..._model.variables import is_state_variable
 
 
 class Run(NamedTuple):

@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core import Jaxpr
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..._engine.variables import StateVariables
 from ..._math import divide, is_real, is_whole, show, widened
+from ..._model.variables import StateVariables
 from ..least_squares import LeastSquares
 from .accumulation import accumulate
 from .arguments import Arguments, Run

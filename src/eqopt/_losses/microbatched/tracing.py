@@ -16,9 +16,9 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array, PyTree
 
 from ..._engine.step.objective import with_aux
-from ..._engine.variables import StateVariables
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
+from ..._model.variables import StateVariables
 from .arguments import Arguments, Run, is_state
 
 

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from ...._math import Named, cast, dtype_of, widened
 from ...._math.vector import Vector, as_tree
-from ...._model.hazards import check_model
+from ...._model.checks import check_model
 from ...._model.layout import Layout
 from ...._model.selectors import Selector
 from ...._model.survey import Declarations, survey

@@ -102,7 +102,7 @@ def _contents(holder: object) -> list[object]:
         return jax.tree.leaves(holder)
     if isinstance(holder, Mapping):
         return list(holder.values())
-    if isinstance(holder, list | tuple | set | frozenset):
+    if isinstance(holder, list | tuple | set | frozenset | collections.deque):
         return list(holder)
     slots = [getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ())]
     return [*getattr(holder, "__dict__", {}).values(), *slots]

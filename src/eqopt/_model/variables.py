@@ -13,10 +13,9 @@ from typing import Any, TypeAlias
 import jax
 from jaxtyping import PyTree
 
-from .._math import Named, Tree
-from .._model.foreign import is_flax_state, is_variable
-from .._model.layout import Layout
-from .._model.paths import Flat, Structure, Use
+from .._math import Tree
+from .libraries import is_flax_state, is_variable
+from .paths import Flat, Structure, Use
 
 Variable: TypeAlias = Any
 """A `flax.nnx.Variable`. eqopt does not import Flax."""
@@ -89,9 +88,8 @@ def is_flax_model(model: Structure) -> bool:
     return any(site.box is not None for site in model.sites)
 
 
-def write_model(layout: Layout, model: Flat, params: Named) -> PyTree:
-    """The model with these parameters replaced. State variables that were shared stay shared."""
-    new = layout.write(model, params)
+def with_state_shared_like(model: Flat, new: Tree) -> Tree:
+    """`new`, a rebuilt `model`, with the state variables that `model` shares shared again."""
     # A shared variable gives the same array in each of its places, which is quick to rule out.
     state_arrays = [model.leaves[position] for position in _state_positions(model.structure)]
     if len(set(map(id, state_arrays))) == len(state_arrays):
