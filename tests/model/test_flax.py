@@ -24,6 +24,19 @@ def nnx():
     return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 
 
+def tied_net(nnx):
+    """A net with one variable in two places, and a loss whose gradient is 3."""
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.second = self.first = nnx.Param(jnp.asarray(X))
+
+    def loss(net):
+        return jnp.sum(net.first[...]) + 2 * jnp.sum(net.second[...])
+
+    return Net(), loss
+
+
 def nnx_net(nnx):
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -153,14 +166,7 @@ def test_only_a_param_trains_unless_more_is_asked_for(nnx):
 
 @pytest.mark.parametrize("how", ["nnx.grad", "jax.grad", "descend", "transformed", "nnx.jit"])
 def test_a_shared_variable_stays_shared_and_gets_its_whole_gradient(nnx, how):
-    class Net(nnx.Module):
-        def __init__(self):
-            self.second = self.first = nnx.Param(jnp.asarray(X))
-
-    def loss(net):
-        return jnp.sum(net.first[...]) + 2 * jnp.sum(net.second[...])
-
-    net = Net()
+    net, loss = tied_net(nnx)
     opt = eqopt.SGD(1.0).init(net, trace=loss)
     clip = eqopt.ClipByGlobalNorm(100.0).init(net)
     steps = {
@@ -177,14 +183,7 @@ def test_a_shared_variable_stays_shared_and_gets_its_whole_gradient(nnx, how):
 
 
 def test_tree_arithmetic_refuses_a_gradient_that_is_split_between_places(nnx):
-    class Net(nnx.Module):
-        def __init__(self):
-            self.second = self.first = nnx.Param(jnp.asarray(X))
-
-    def loss(net):
-        return jnp.sum(net.first[...]) + 2 * jnp.sum(net.second[...])
-
-    net = Net()
+    net, loss = tied_net(nnx)
     for other, expected in [(nnx.grad(loss)(net), X + 3), (eqopt.tree.zeros_like(net), X)]:
         assert_close(eqopt.tree.add_scalar_mul(net, 1, other).second[...], expected, 0)
     with pytest.raises(TypeError, match=r"nnx\.grad"):
