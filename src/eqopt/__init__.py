@@ -1,4 +1,15 @@
-"""Optimizers for Equinox: immutable, checked at trace time, and fast."""
+"""Optimizers for Equinox: immutable, checked at trace time, and fast.
+
+An optimizer holds its hyperparameters and its state. Call `init` once, and then `step` or `descend`
+for each batch. Each call returns a new optimizer, and changes nothing in place:
+
+    opt = eqopt.AdamW(1e-3).init(model)
+    model, opt = opt.step(grads, model)
+    model, opt, loss = opt.descend(loss_fn, model, batch)  # computes the gradient too
+
+`AbstractOptimizer` lists the methods that all optimizers share. `presets.transformer` is a complete
+recipe for a transformer, `fit` fits a curve to data, and `minimize` minimises a full-batch loss.
+"""
 
 from . import presets, projections, schedules, testing, tree, utils
 from ._base import (

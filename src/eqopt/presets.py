@@ -26,9 +26,9 @@ def transformer(
     learning rates depend on each layer's width and on the length of the run. Print the result to
     see the recipe, and call `init` on it as on any other optimizer.
 
-    It treats each parameter according to its `Role`, so give `init` a `trace=`. `init` refuses a
-    model if it cannot tell the output layer, or the axes of some array. Only matrices, heads and
-    embeddings are decayed.
+    It treats each parameter according to its `Role`, so give `init` a `trace=`. `init` raises an
+    error if it cannot identify the output layer, or the axes of some array. Only hidden matrices,
+    output layers and embeddings get weight decay.
 
     Args:
         total_steps: The number of updates in the run. The learning rates reach zero there.

@@ -1,4 +1,4 @@
-"""The contract that every built-in optimizer keeps, as checks for your own."""
+"""Test an optimizer of your own with the checks that every built-in optimizer passes."""
 
 from collections.abc import Collection
 

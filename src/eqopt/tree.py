@@ -70,7 +70,8 @@ def clip_grads(tree: Tree, max_norm: ArrayLike) -> Tree:
 
     That holds for any input, as differential privacy needs. If some entries are infinite, they
     alone give the direction, and a NaN counts as zero. To notice such a gradient, take its
-    `l2_norm` first. `ClipByGlobalNorm` leaves it non-finite instead, for a guard to see.
+    `l2_norm` first. `ClipByGlobalNorm` leaves it non-finite instead, so that `SkipNonFinite` can
+    detect it.
 
     Example:
         ```python
@@ -141,8 +142,8 @@ def random_like(
 def zeros_like(tree: Tree) -> Tree:
     """`tree` with zeros in place of each parameter.
 
-    Integer and boolean arrays are zeroed too, unless a module holds them: a count in a
-    dict of totals starts again, while a model keeps its masks and indices.
+    Integer and boolean arrays are zeroed too, so that you can reset a dict of running totals and
+    counts. Those inside a module stay as they are, so a model keeps its masks and indices.
 
     Example:
         ```python

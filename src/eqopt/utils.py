@@ -1,4 +1,4 @@
-"""Small helpers for losses, models and rules of one's own."""
+"""Small helpers for writing losses, models and rules."""
 
 import inspect
 import math

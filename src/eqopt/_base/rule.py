@@ -33,7 +33,8 @@ class AbstractRule(AbstractOptimizer, Generic[State]):
     is called a *slot*. The optional type argument declares the slots, and jaxtyping then checks
     them with `*shape` bound to the parameter's shape.
 
-    It may override any of the hooks that `AbstractTreeRule` lists, except `apply`.
+    A rule may also override hooks, such as `start` and `report`. If its update needs all parameters
+    at once, subclass `AbstractTreeRule` instead.
 
     Example:
         ```python

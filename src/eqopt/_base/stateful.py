@@ -47,7 +47,7 @@ class AbstractStateful(Component):
         Nothing changes in place, so write `opt = opt.init(model)`. By default, the model's
         floating-point arrays are trained. Several arguments take a *selector*, which picks
         parameters: a name such as `"layers.0"`, a glob such as `"*.bias"`, a `Role`, a layer class,
-        a function of the model, a tree of booleans, or a tuple of these.
+        a function of the model, a tree of booleans, a `Where`, or a tuple of these.
 
         Args:
             params: The model, or any other PyTree. You need not filter it first.

@@ -165,7 +165,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     @hook
     def gradient(self, grads: Named, params: Named, ctx: Context) -> Named:
-        """Return the gradient that the whole stack will apply. `SAM` takes its second pass here."""
+        """Return the gradient that all nested optimizers will apply, as `SAM` does."""
         return grads
 
     @hook
@@ -229,7 +229,7 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
 
     @hook
     def record(self, params: Named, applied: Flag, ctx: Context) -> Self:
-        """Return a copy that has taken note of the final weights, after the whole stack has run.
+        """Return a copy that has taken note of the final weights, after all optimizers have run.
 
         `applied` is false if the step made no update, for example because it was skipped.
         """

@@ -50,7 +50,7 @@ def hyper(
 ) -> Any:
     """Declare a hyperparameter: a field that takes a number or a schedule.
 
-    It is held as an array leaf, so it can be replaced without a retrace, swept with
+    It is held as an array leaf, so it can be replaced without recompiling, swept with
     `vmap` and differentiated. A concrete value that is out of range is a `ValueError`.
 
     Args:
@@ -62,7 +62,7 @@ def hyper(
             bound. Values must be finite unless this is `inf`.
         integer: Take whole numbers only, and hold them as int32.
         optional: Take `None` too, as a default of `None` implies.
-        initial: Only `init` reads it, so `replace` refuses it afterwards.
+        initial: Declares that only `init` reads it, so that a later `replace` is an error.
     """
     optional = optional or default is None
     ceiling = None

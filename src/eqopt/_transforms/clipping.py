@@ -64,7 +64,9 @@ class ClipByGlobalNorm(AbstractTreeTransform):
 
 
 class ClipByValue(AbstractTransform):
-    """Clip each element to `[-max_delta, max_delta]`; real and imaginary parts separately.
+    """Clip each element of the gradient to `[-max_delta, max_delta]`.
+
+    The real and imaginary parts of a complex gradient are clipped separately.
 
     Example:
         ```python

@@ -1,7 +1,7 @@
 """Schedules: hyperparameters as functions of the number of updates so far.
 
 Any hyperparameter takes one. Their values and step counts are array leaves, so they can be
-swept with `vmap` or changed without a retrace. Call one with an array of steps to plot it.
+swept with `vmap` or changed without recompiling. Call one with an array of steps to plot it.
 """
 
 from .._protocol.settings import AbstractSchedule

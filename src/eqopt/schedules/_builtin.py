@@ -226,7 +226,7 @@ class CosineDecay(_AbstractFormula):
 
 
 class WarmupCosine(_AbstractFormula):
-    """A line from 0 to the peak at `warmup_steps`, then a cosine to `end_value` at `total_steps`.
+    """A linear warm-up from 0 to the peak, then a cosine decay to `end_value` at `total_steps`.
 
     The total includes the warm-up. `exponent` is as for `CosineDecay`.
 
@@ -258,7 +258,7 @@ class WarmupCosine(_AbstractFormula):
 
 
 class WarmupStableDecay(_AbstractFormula):
-    """A line from 0 to the peak, a plateau, and a line to `end_value` at `total_steps`.
+    """A linear warm-up from 0, a plateau, and a linear decay to `end_value` at `total_steps`.
 
     The last `decay_steps` of the total are the decay. Nothing before them depends on the
     total, so a run can be extended from any checkpoint on the plateau.

@@ -25,10 +25,10 @@ from ..._model.paths import dotted
 class FromOptax(AbstractTreeRule):
     """Any optax transformation as an eqopt optimizer, with checks, selectors and wrappers.
 
-    `tx` sees a tree shaped like the model, with `None` for all that it does not train.
-    Its hyperparameters are closed over, so `replace` and `metrics()` cannot reach them.
-    `Storage` does not pack or compress its state, and a checkpoint tells two
-    transformations apart only by the layout of their state.
+    `tx` sees a tree shaped like the model, with `None` for everything that it does not train. Its
+    hyperparameters are hidden inside its functions, so `replace` and `metrics()` cannot reach them.
+    `Storage` does not pack or compress its state, and a checkpoint tells two transformations apart
+    only by the layout of their state.
 
     Attributes:
         tx: The transformation, learning rate and sign included.

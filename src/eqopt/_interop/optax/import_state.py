@@ -48,10 +48,10 @@ _Pieces = dict[str | None, list[_Piece]]
 def import_optax_state(
     opt: AnyComponent, opt_state: object, *, count: int | None = None
 ) -> AnyComponent:
-    """`opt` with the moments and counts of an optax state. It keeps its hyperparameters.
+    """Return a copy of `opt` that holds the moments and counts of an optax state.
 
-    Both optimizers may contain chains, masks, partitions and wrappers. A state does not
-    say which rule made it, so `opt` must have the rules that optax ran.
+    `opt` keeps its hyperparameters. Both optimizers may contain chains, masks, partitions and
+    wrappers. A state does not say which rule made it, so `opt` must have the rules that optax ran.
 
     Args:
         opt: An optimizer fresh from `init`, for the same model.

@@ -30,13 +30,13 @@ _EXPORTABLE = (
 
 
 def export_torch_state(opt: AbstractOptimizer, names: Sequence[str]) -> dict[str, Any]:
-    """The moments, counts and current hyperparameters, for PyTorch's `load_state_dict`.
+    """Return the moments, counts and current hyperparameters, for PyTorch's `load_state_dict`.
 
     Consecutive parameters in `names` that have the same hyperparameters form one of its
     `param_groups`. Arrays are copies: tensors if the program has imported PyTorch, and NumPy's
-    otherwise. Clipping, guards, accumulation, averages of the weights and the loss scale are not
-    exported, since in PyTorch they belong to the training loop. If PyTorch's rule uses a different
-    formula from ours, a warning says how they differ.
+    otherwise. Clipping, the skipping of steps, accumulation, averages of the weights and the loss
+    scale are not exported, since in PyTorch they belong to the training loop. If PyTorch's rule
+    uses a different formula from eqopt's, a warning says how they differ.
 
     Args:
         opt: The optimizer, with any wrappers and groups.

@@ -21,7 +21,9 @@ def import_torch_state(
     *,
     count: int | None = None,
 ) -> AnyComponent:
-    """`opt` with the moments and counts of a PyTorch optimizer. It keeps its hyperparameters.
+    """Return a copy of `opt` that holds the moments and counts of a PyTorch optimizer.
+
+    `opt` keeps its hyperparameters.
 
     Args:
         opt: An optimizer fresh from `init`, with any wrappers and groups.

@@ -31,8 +31,9 @@ def microbatched(
     """The same loss, evaluated and differentiated `size` examples at a time, to save memory.
 
     The gradient is accumulated in the loop that computes the value, so there is no second forward
-    pass. A loss that computes in float16 is the exception: it runs forward again, since its
-    gradient would underflow before a loss scale arrived. Sums are kept in at least float32.
+    pass. The main exception is a loss that computes in float16. It runs forward again, since its
+    gradient would underflow if it were taken before the loss scale is applied. Sums are kept in at
+    least float32.
 
     Args:
         loss_fn: `(model, *args, **kwargs) -> loss`, which must be a mean over its batch.

@@ -40,7 +40,7 @@ class Adan(AbstractRule[AdanState]):
 
     Attributes:
         difference_weight: $c$. `None` means $1 - \beta_2$, which reproduces optax. The
-            paper writes each $\beta$ for one minus the decay, so its $c$ equals our `b2`. You can
+            paper writes each $\beta$ for one minus the decay, so its $c$ equals `b2` here. You can
             pass `difference_weight=0.92, eps_root=0` for the method as published.
         no_decay: A selector for the parameters that are exempt from `weight_decay`, $\lambda$.
 

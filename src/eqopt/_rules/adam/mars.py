@@ -21,8 +21,8 @@ class MARS(AbstractRule[MARSState]):
 
     $m$ and $v$ are Adam's moments of $\tilde c$, and $g_0 = 0$. This is the paper's
     approximate MARS-AdamW: $g_{t-1}$ is from the previous batch, so a step takes one
-    gradient. It treats all parameters alike. pytorch-optimizer by default gives vectors
-    plain AdamW, as `Groups` can, and heavyball does not clip.
+    gradient. It treats all parameters alike. The package pytorch-optimizer gives vectors plain
+    AdamW by default, which you can reproduce with `Groups`. The package heavyball does not clip.
 
     Yuan et al., [MARS: unleashing the power of variance reduction for training large
     models](https://arxiv.org/abs/2411.10438), 2024.

@@ -51,7 +51,8 @@ class Adafactor(AbstractRule[AdafactorState]):
         decay_offset: Subtracted from $t$, which stays at least 1.
         multiply_by_parameter_scale: If false, leave out the RMS of the weights.
         clipping_threshold: $d$, or `None` for no clipping.
-        momentum: The decay of a moving average of the step, with the learning rate already in it.
+        momentum: The decay of a moving average of the step, which is taken after the step has been
+            multiplied by the learning rate.
         weight_decay_rate: $\lambda$. As in optax, the learning rate does not multiply it.
         no_decay: A selector for the parameters that are exempt from weight decay.
         factored: If false, every layer keeps a full moment.

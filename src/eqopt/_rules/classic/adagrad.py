@@ -22,7 +22,7 @@ class Adagrad(AbstractRule[AdagradState]):
     \theta \leftarrow \theta - \eta \frac{g}{\sqrt{a + \epsilon}}$$
 
     $a$ starts at `initial_accumulator_value`, and the step is zero where $a$ is zero. With
-    `momentum`, a moving average of the fraction takes its place. The Adagrad of
+    `momentum`, the step follows a moving average of $g / \sqrt{a + \epsilon}$. The Adagrad of
     `jax.example_libraries` is `initial_accumulator_value=0, eps=0, momentum=0.9`.
 
     Duchi, Hazan and Singer, [Adaptive subgradient methods for online learning and

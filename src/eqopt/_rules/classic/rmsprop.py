@@ -40,8 +40,9 @@ class RMSProp(AbstractRule[RMSPropState]):
         eps_in_sqrt: If false, divide by $\sqrt v + \epsilon$, as PyTorch does.
         centered: Subtract the squared running mean of $g$ from $v$, which gives a variance.
             `Storage` then compresses neither average, since their difference can be tiny.
-        momentum: Classical momentum on the step, with the learning rate already in it, as in optax.
-            PyTorch applies the learning rate afterwards, so the two differ while it changes.
+        momentum: Classical momentum, applied after the step has been multiplied by the learning
+            rate, as in optax. PyTorch applies the learning rate afterwards, so the two differ while
+            it changes.
         bias_correction: Divide the averages by $1 - \rho^t$, as Adam does.
 
     Example:

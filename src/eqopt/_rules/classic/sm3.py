@@ -22,10 +22,10 @@ class SM3(AbstractRule[SM3State]):
     $$m \leftarrow \beta m + (1 - \beta) \frac{g}{\sqrt{a + \epsilon}}, \qquad
     \theta \leftarrow \theta - \eta m$$
 
-    $\beta$ is `momentum`; `None` drops $m$, the only state as large as the weights. The
-    vectors are the slots `mu_0`, `mu_1` and so on, and $m$ is `nu`, as in optax. Layers
-    stacked by `vmap` each have their own vectors. The SM3 of `jax.example_libraries`
-    is `eps=0`.
+    $\beta$ is `momentum`; with `None` there is no $m$, which is the only state as large as the
+    weights. The vectors are the slots `mu_0`, `mu_1` and so on, and $m$ is `nu`, as in optax.
+    Layers stacked by `vmap` each have their own vectors. The SM3 of `jax.example_libraries` is
+    `eps=0`.
 
     Anil et al., [Memory-efficient adaptive optimization](https://arxiv.org/abs/1901.11150),
     2019.

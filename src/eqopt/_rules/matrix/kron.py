@@ -32,7 +32,7 @@ class KronState(TypedDict):
 
 
 class Kron(AbstractMatrixRule[KronState]):
-    r"""PSGD: momentum, whitened by triangular factors that are themselves found by descent.
+    r"""Preconditioned SGD (PSGD): momentum, whitened by triangular factors that it learns.
 
     $$W \leftarrow W - \eta \left( L^H L \, \hat M \, R^H R + \lambda W \right)$$
 

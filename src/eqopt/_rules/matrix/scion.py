@@ -14,19 +14,19 @@ from .newton_schulz import newton_schulz
 
 
 class Scion(AbstractMatrixRule[MuonState]):
-    r"""Momentum, replaced by the point $U$ of a unit norm ball that lines up best with it.
+    r"""Step along the point $U$ of a norm's unit ball that is best aligned with the momentum.
 
     $$M \leftarrow \beta M + (1 - \beta) G, \qquad
     W \leftarrow W - \eta \left( \rho \, U(M) + \lambda W \right)$$
 
-    `weight_decay=1` is the paper's constrained method, whose weights stay within the radius
-    $\rho$, `scale`, if they start there. `init` leaves the weights as they are; the authors
-    and heavyball reinitialise them on that sphere.
+    `weight_decay=1` is the paper's constrained method, whose weights stay within the radius $\rho$
+    if they start there. $\rho$ is `scale`. `init` leaves the weights as they are; the authors' code
+    and the package heavyball reinitialise them at that radius.
 
     | `norm` | $U$ for an `(out, in)` matrix | The paper uses it for |
     |---|---|---|
     | `"spectral"` | `Muon`'s orthogonalisation, times $\sqrt{out / in}$ | hidden layers |
-    | `"sign"` | the signs, over $in$ | the output layer |
+    | `"sign"` | the signs, divided by $in$ | the output layer |
     | `"column"` | columns of norm $\sqrt{out}$ | embeddings |
     | `"row"` | rows of norm $1 / \sqrt{in}$ | the output layer |
 

@@ -45,7 +45,7 @@ class ShampooState(TypedDict):
 
 
 class Shampoo(AbstractKroneckerRule[ShampooState]):
-    r"""Momentum, whitened on both sides, at the step length of another method.
+    r"""Precondition the momentum on both sides, and take the step's length from another method.
 
     $$L \leftarrow \beta_2 L + (1 - \beta_2) G G^H, \qquad
     R \leftarrow \beta_2 R + (1 - \beta_2) G^H G, \qquad
@@ -71,9 +71,9 @@ class Shampoo(AbstractKroneckerRule[ShampooState]):
             over, `"sgd"`, for which $A = \hat M$, or `None`, for which $A = P$.
         precondition_frequency: The number of updates from one refresh of the roots to
             the next. The updates in between run no factorisation, unless the optimizer is vmapped.
-        max_precond_dim: A side longer than this is not preconditioned, and the other side takes the
-            power $-1/2$. With both left out, the step is $A$. The state for a side of length $n$ is
-            $2 n^2$ numbers.
+        max_precond_dim: A side of the matrix that is longer than this is not preconditioned, and
+            the other side takes the power $-1/2$. If both sides are longer, the step is $A$. The
+            state for a side of length $n$ is $2 n^2$ numbers.
         outputs_last: As for `Muon`.
 
     Example:

@@ -102,8 +102,8 @@ class SOAP(AbstractKroneckerRule[SOAPState]):
         shampoo_beta: The decay of the two averages. `None` means `b2`.
         precondition_frequency: The number of updates from one refresh of the bases to
             the next. The updates in between run no factorisation, unless the optimizer is vmapped.
-        max_precond_dim: A side longer than this is not rotated. The state for a side of length $n$
-            is $2 n^2$ numbers.
+        max_precond_dim: A side of the matrix that is longer than this is not rotated. The state for
+            a side of length $n$ is $2 n^2$ numbers.
         outputs_last: As for `Muon`.
 
     Example:

@@ -47,8 +47,8 @@ class WhitenedMuon(AbstractKroneckerRule[WhitenedMuonState]):
     \sqrt{\mathrm{out}} \, \frac{N}{\lVert N \rVert_F} + \lambda W \right)$$
 
     $\bar r$ is the mean of $R$'s diagonal, $\delta$ is `damping` and $\nu$ is
-    `momentum_share`. NS is the iteration of `Muon`, and $N$ is $O$ with its rows evened out
-    as in `NorMuon`. An entry moves by about $\eta / \sqrt{\mathrm{in}}$, as in both. $P$ comes
+    `momentum_share`. NS is the iteration of `Muon`, and $N$ is $O$ with its rows normalised as in
+    `NorMuon`. As in those two rules, an entry moves by about $\eta / \sqrt{\mathrm{in}}$. $P$ comes
     from a Cholesky factorisation, and derivatives through a step treat it as a constant.
 
     It takes the same parameters as `Muon`, and reads their axes in the same way. The

@@ -118,9 +118,9 @@ class DoG(AbstractDoG):
     $$r \leftarrow \max(r, \|\theta - \theta_0\|), \qquad v \leftarrow v + \|g\|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{r}{\sqrt{v + \epsilon}} g$$
 
-    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While the steps are
-    too small to change the weights, $r$ doubles. The paper evaluates an average of the weights,
-    which `AverageWeights` keeps.
+    Leave `learning_rate` at 1. `metrics()` reports $r / \sqrt{v + \epsilon}$ as `estim_lr`. While
+    the steps are too small to change the weights, $r$ doubles. The paper evaluates an average of
+    the weights, which `AverageWeights` keeps.
 
     Ivgi, Hinder and Carmon, [DoG is SGD's best friend](https://arxiv.org/abs/2302.12022),
     2023.
@@ -164,8 +164,8 @@ class DoWG(AbstractDoG):
     $$r \leftarrow \max(r, \|\theta - \theta_0\|), \qquad v \leftarrow v + r^2 \|g\|^2, \qquad
     \theta \leftarrow \theta - \eta \frac{r^2}{\sqrt v + \epsilon} g$$
 
-    Leave `learning_rate` at 1. `metrics()` reports the fraction as `estim_lr`. While the steps are
-    too small to change the weights, $r$ doubles.
+    Leave `learning_rate` at 1. `metrics()` reports $r^2 / (\sqrt v + \epsilon)$ as `estim_lr`.
+    While the steps are too small to change the weights, $r$ doubles.
 
     Khaled, Mishchenko and Jin, [DoWG unleashed](https://arxiv.org/abs/2305.16284), 2023.
 

@@ -104,8 +104,8 @@ class ScheduleFreeSGD(AbstractScheduleFree):
     x \leftarrow x + \frac{w_t}{\sum_{i \le t} w_i} (z - x), \qquad
     y \leftarrow \beta_1 x + (1 - \beta_1) z$$
 
-    The model holds $y$, where gradients are taken. **Evaluate and export
-    `opt.eval_params(model)`**, which is $x$.
+    $z$ takes plain SGD steps, and $x$ is its running average. The model holds $y$, where gradients
+    are taken. **Evaluate and export `opt.eval_params(model)`**, which is $x$.
 
     Defazio et al., [The road less scheduled](https://arxiv.org/abs/2405.15682), 2024.
 

@@ -20,8 +20,9 @@ class Distributed(AbstractWrapper[Inner]):
     """Synchronise the devices of `pmap` or `shard_map`. It must be the outermost wrapper.
 
     On each device, give `step` the gradient of that device's own loss, or give `descend` that loss.
-    Under `check_vma=True`, also pass `step` the loss as `value=`, whose type tells whether JAX has
-    summed or averaged the gradient. Code that is sharded under plain `jit` needs no wrapper.
+    Under `shard_map`'s `check_vma=True`, also pass `step` the loss as `value=`. eqopt reads from
+    the loss's JAX type whether the gradient has already been summed or averaged. Code that is
+    sharded under plain `jit` needs no wrapper.
 
     Attributes:
         replicas: Axes along which devices hold the same weights but different data. The loss and

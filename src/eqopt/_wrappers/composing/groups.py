@@ -12,10 +12,11 @@ _DECLARE = "An array that no layer owns has only the role that init's trace= or 
 
 
 class Groups(AbstractWrapper[Any]):
-    """Give each group of parameters its own optimizer. The first match wins.
+    """Give each group of parameters its own optimizer.
 
-    Each keyword is `name=(selector, optimizer)`, and `rest` gets the remaining parameters. The
-    name prefixes the group's metrics and picks it in `replace(group=...)`.
+    Each keyword is `name=(selector, optimizer)`, and `rest=optimizer` gets the remaining
+    parameters. A parameter goes to the first group whose selector picks it. A group's name prefixes
+    its metrics, and identifies it in `replace(group=...)`.
 
     Attributes:
         inner: The optimizers, by the name of their group.

@@ -36,9 +36,9 @@ class MultiSteps(AbstractWrapper[Inner, Accumulator]):
         every_k: An integer, or a function of the number of updates so far.
         use_grad_mean: If false, pass the sum instead of the mean.
         should_skip: Takes the gradients and returns `(skip, info)`, as `skip_not_finite`
-            and `skip_large_updates` do. A skipped micro-step does not count.
-        has_updated: Whether its last step updated the parameters. A step that an outer
-            guard skipped shows only in `metrics()`.
+            and `skip_large_updates` do. A skipped gradient does not count towards `every_k`.
+        has_updated: Whether its last step updated the parameters. If an outer wrapper such as
+            `SkipNonFinite` skipped the step, only `metrics()` shows that.
         mini_step: The number of gradients accumulated since the last update.
 
     Example:

@@ -23,7 +23,7 @@ class Reading(NamedTuple):
 
 
 class Monitor(AbstractWrapper[Inner]):
-    """Add four metrics for each trainable parameter, about the latest call.
+    """Add four metrics for each trainable parameter, which describe the latest step.
 
     | Metric | Meaning |
     |---|---|
@@ -33,7 +33,7 @@ class Monitor(AbstractWrapper[Inner]):
     | `param_norm/NAME` | Its norm after the step |
 
     They are computed in at least float32, before any rounding to half precision. Make it the
-    outermost wrapper, except for `Distributed`. Inside a guard such as `SkipNonFinite` it never
+    outermost wrapper, except for `Distributed`. Inside `SkipNonFinite` or `LossScale` it never
     sees a skipped step, and inside a `Chain` it sees the gradient after the transforms. Training
     itself is unchanged.
 

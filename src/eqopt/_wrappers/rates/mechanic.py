@@ -38,10 +38,11 @@ class Bets(TypedDict):
 
 
 class Mechanic(AbstractWrapper[Inner, Path]):
-    r"""Learn the scale of `inner`'s learning rate. That learning rate should peak at 1.
+    r"""Learn a factor for `inner`'s learning rate, which you should set to peak at 1.
 
     With $\Delta$ the sum of the steps that `inner` has subtracted, the weights are
-    $\theta_0 - S \Delta$. $S$ is the sum of $n$ bets $s_i$, with $\beta_i = 1 - 10^{-i}$:
+    $\theta_0 - S \Delta$. $S$ is the sum of $n$ estimates $s_i$, each with its own decay
+    $\beta_i = 1 - 10^{-i}$:
 
     $$h = \left\langle \Delta, g + \lambda S \frac{\|g\|}{\|\theta\|} \theta \right\rangle, \qquad
     r_i \leftarrow \beta_i r_i + s_i \operatorname{clip}(h, m_i), \qquad

@@ -27,13 +27,13 @@ Factor: TypeAlias = Float[Array, "..."] | Float[np.ndarray, "..."]
 
 
 class ScaleRates(AbstractWrapper[Inner]):
-    """Multiply the learning rate of some parameters, and so their decoupled decay too.
+    """Multiply the learning rate of some parameters, which scales decoupled weight decay too.
 
-    A factor is a number, or an array that lines up with the parameter's *leading* axes.
-    Where several selectors match, their factors multiply. A factor of 0 leaves those entries
-    exactly unchanged, even if they violate a constraint of `inner`. Unlike frozen parameters, they
-    still have state. If the rule is not `elementwise`, an array of factors may vary only along
-    stack axes.
+    Pass a dict from selectors to factors. A factor is a number, or an array that lines up with the
+    parameter's *leading* axes. Where several selectors match, their factors multiply. A factor of 0
+    leaves those entries exactly unchanged, even if they violate a constraint of `inner`. Unlike
+    frozen parameters, they still have state. If the rule is not `elementwise`, an array of factors
+    may vary only along stack axes.
 
     Attributes:
         factors: The factors, keyed by glob, by role (`"Role.BIAS"`), or else by position (`"#0"`).

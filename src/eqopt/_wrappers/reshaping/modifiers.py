@@ -106,8 +106,8 @@ class Cautious(AbstractModifier[Inner, Slots]):
     $$\phi = [u \odot g > 0], \qquad
     u \leftarrow u \odot \phi / \max(\operatorname{mean} \phi, 10^{-3})$$
 
-    Decay as in AdamW is not masked. Any other kind, such as Adafactor's or LAMB's, counts
-    as part of the step.
+    Decoupled weight decay, as in AdamW, is not masked. Any other kind of decay, such as Adafactor's
+    or LAMB's, counts as part of the step.
 
     Liang et al., [Cautious optimizers](https://arxiv.org/abs/2411.16085), 2024.
 

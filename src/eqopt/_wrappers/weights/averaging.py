@@ -28,10 +28,10 @@ class AverageWeights(AbstractWrapper[Inner, Average]):
 
     $$\bar\theta_t = \frac{1 - d}{1 - d^t} \sum_{i=1}^{t} d^{t-i} \theta_i$$
 
-    $d$ is `decay`. With `decay=None` all updates weigh the same, as in SWA. Training
-    itself is unchanged, and skipped steps and micro-steps do not count. If $d$ changes, each update
-    enters with the weight $1 - d$, which is then multiplied by every later $d$. Around a
-    schedule-free rule it averages that rule's evaluation weights.
+    $d$ is `decay`. With `decay=None` all updates weigh the same, as in SWA. Training itself is
+    unchanged. Skipped steps do not count, nor do calls that only accumulate a gradient. If $d$
+    changes, each update enters with the weight $1 - d$, which is then multiplied by every later
+    $d$. Around a schedule-free rule it averages that rule's evaluation weights.
 
     The state is twice the size of the weights. Its second half holds rounding errors, without which
     a `decay` near 1 would stall the average.

@@ -18,7 +18,7 @@ class SlowWeights(TypedDict):
 
 
 class Lookahead(AbstractWrapper[Inner, SlowWeights]):
-    r"""Every `sync_period` updates, pull slow weights toward the model's and restart there.
+    r"""Every `sync_period` updates, move a slow copy of the weights, and reset the model to it.
 
     $$\phi \leftarrow \phi + \alpha (\theta - \phi), \qquad \theta \leftarrow \phi$$
 

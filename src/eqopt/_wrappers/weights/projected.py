@@ -14,8 +14,8 @@ class Projected(AbstractWrapper[Inner]):
     """After each update, move the parameters to the nearest point of a set.
 
     The constraint holds from the first update on, and for `eval_params` too. On a ball or
-    a simplex, a rule that scales each coordinate, as `Adam` does, stops short of the
-    constrained minimum; `SGD` does not.
+    a simplex, `SGD` converges to the constrained minimum, but a rule that scales each coordinate,
+    such as `Adam`, does not.
 
     `LBFGS`, `BFGS` and `LevenbergMarquardt` take a `Box` or `NonNegative` as bounds: they
     search within it, and end at a constrained minimum. If they start outside the bounds, their
