@@ -213,6 +213,16 @@ def test_uncertainty_of_a_likelihood():
         eqopt.uncertainty(loss, best | {"width": 100.0})
 
 
+@slow
+def test_a_likelihood_does_not_determine_the_factors_of_a_product():
+    def loss(p):
+        return jnp.sum((p[0] * p[1] - Y) ** 2) / 2
+
+    for offset in (-1e-9, 0, 1e-9):  # the valley seems convex on one side, and concave on the other
+        params = np.array([2, Y.mean() / 2 + offset])
+        assert np.all(eqopt.uncertainty(loss, params).stderr == np.inf)
+
+
 def test_uncertainty_takes_rounded_values_and_refuses_distant_ones():
     # The noise is so small that rounding the values multiplies the sum of squares many times.
     y = 3.14159 * np.exp(-1.23456 * T) + 1e-5 * (Y - Y.mean())

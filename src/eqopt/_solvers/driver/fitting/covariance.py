@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from ...._math import Count, Flag, Scalar, divide, norm, safe_sqrt
-from ...._math.derivatives import VectorFunction
+from ...._math.derivatives import VectorFunction, has_forward_mode, probe
 from ...._math.vector import Matrix, Vector, column_norms, matrix_of
 from ...searches.svd import svd
 from ..curvature import diagonalised
@@ -133,24 +133,44 @@ def _differentiate_root(primals: tuple, tangents: tuple) -> tuple[Matrix, Matrix
     return root, -root @ ((jacobian @ root).T @ (jacobian_tangent @ root))
 
 
-def covariance_from_hessian(hessian: VectorFunction, like: Vector) -> Covariance:
-    """The inverse of the Hessian, which is given by its products. NaN if it is indefinite."""
-    eps = jnp.finfo(like.dtype).eps
-    found = diagonalised(lambda v: lax.stop_gradient(hessian(v)), lax.stop_gradient(like))
+def covariance_from_hessian(gradient_at: VectorFunction, x: Vector) -> Covariance:
+    """The inverse of the Hessian at `x`. It is NaN if the Hessian is indefinite."""
+    eps = jnp.finfo(x.dtype).eps
+    gradient, hessian = _with_hessian(gradient_at, x)
+    found = diagonalised(lambda v: lax.stop_gradient(hessian(v)), lax.stop_gradient(x))
     is_unused = found.units == 0  # the loss does not depend on such a parameter
     units = jnp.where(is_unused, 1, found.units)
     lengths = norm(found.directions / units[:, None], [0])[0]
-    # Along a valley of equal minima, the point's own rounding shows as a slight negative curvature.
+
+    # If `x` is just beside a curved valley of equal minima, the valley seems to have a slight
+    # curvature. Unlike a true one, that changes completely within the imprecision of `x`.
     is_slight = abs(found.values) <= eps**0.5 * lengths**2
-    is_null = (abs(found.values) <= found.noise) | ((found.values < 0) & is_slight)
+    # These are the components of Newton's step across the valley.
+    lengths_across = jnp.where(is_slight, 0, divide(gradient @ found.directions, found.values))
+    # Go 16 times as far, and at least a few bits. A spurious curvature then changes about 16-fold.
+    nearby = x - 16 * found.directions @ lengths_across + 2 * eps * x * probe(0, x)
+    _, nearby_hessian = _with_hessian(gradient_at, nearby)
+    products = matrix_of(lambda v: nearby_hessian(found.directions @ v), x)
+    nearby_values = jnp.sum(found.directions * products, axis=0)
+    is_unstable = abs(nearby_values - found.values) > 4 * abs(found.values)
+    is_spurious = is_unstable | (found.values < 0)
+    is_null = (abs(found.values) <= found.noise) | (is_slight & is_spurious)
 
     # This matrix is diagonal already. Factorising it again gives the result its derivative.
     directions = jnp.where(is_null[None], 0, found.directions)
-    curvature = directions.T @ matrix_of(lambda v: hessian(directions @ v), like)
-    factor = jnp.linalg.cholesky(curvature + jnp.diag(is_null.astype(like.dtype)))
+    curvature = directions.T @ matrix_of(lambda v: hessian(directions @ v), x)
+    factor = jnp.linalg.cholesky(curvature + jnp.diag(is_null.astype(x.dtype)))
     root = jax.scipy.linalg.solve_triangular(factor, directions.T, lower=True).T
 
     null_space = divide(found.directions / units[:, None], lengths[None])
     null_space = jnp.where(is_null[None], null_space, 0)
-    null_space = jnp.hstack([null_space, jnp.diag(is_unused.astype(like.dtype))])
-    return Covariance(root / units[:, None], null_space, units, jnp.zeros(like.size, bool))
+    null_space = jnp.hstack([null_space, jnp.diag(is_unused.astype(x.dtype))])
+    return Covariance(root / units[:, None], null_space, units, jnp.zeros(x.size, bool))
+
+
+def _with_hessian(gradient_at: VectorFunction, x: Vector) -> tuple[Vector, VectorFunction]:
+    """The gradient, and products with the Hessian. It is symmetric, so either mode gives them."""
+    if has_forward_mode(gradient_at, x):
+        return jax.linearize(gradient_at, x)
+    gradient, pullback = jax.vjp(gradient_at, x)
+    return gradient, lambda v: pullback(v)[0]

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ...._math import Named, Tree, is_traced, norm, show
-from ...._math.derivatives import gradient_of, has_forward_mode, highest_precision
+from ...._math.derivatives import gradient_of, highest_precision
 from ...._math.vector import Matrix, Vector, as_tree, as_vector
 from ...._model.selectors import Selector
 from ...residuals import Residuals
@@ -115,10 +115,5 @@ def _model_of_residuals(loss: TracedLoss, like: Named, x: Vector) -> QuadraticMo
 
 def _model_of_likelihood(loss: TracedLoss, like: Named, x: Vector) -> QuadraticModel:
     gradient_at = gradient_of(lambda x: loss(as_tree(x, like)), x)
-    if has_forward_mode(gradient_at, x):
-        gradient, hessian = jax.linearize(gradient_at, x)
-        covariance = covariance_from_hessian(hessian, x)
-    else:
-        gradient, pullback = jax.vjp(gradient_at, x)
-        covariance = covariance_from_hessian(lambda v: pullback(v)[0], x)
-    return QuadraticModel(x, covariance, gradient * covariance.units)
+    covariance = covariance_from_hessian(gradient_at, x)
+    return QuadraticModel(x, covariance, gradient_at(x) * covariance.units)
