@@ -220,3 +220,20 @@ def test_another_group_that_evaluates_the_loss_sees_the_whole_table():
     params, _, _ = jax.jit(lambda params, opt: opt.descend(loss, params))(PARAMS, opt)
     rows = PARAMS["table"][[500, 3]]
     assert_close(params["head"], rows.T @ rows @ np.ones(WIDTH, np.float32), 1e-5)
+
+
+def test_a_frequent_row_of_a_half_precision_table_is_summed_as_precisely_as_the_loss_asks():
+    def loss(table):
+        return jnp.mean(table.astype(jnp.float32)[jnp.zeros(1024, int)].sum(1))
+
+    table = jnp.zeros((ROWS, WIDTH), jnp.bfloat16)
+    step = jax.jit(lambda table, opt: opt.descend(loss, table)[0])
+    opt = SGD(1.0).init(table)
+    assert not makes_a_dense_gradient(step, table, opt)
+    assert step(table, opt)[0].tolist() == [-1] * WIDTH
+
+
+def test_factors_by_row_beside_a_group_that_moves_its_weights():
+    groups = eqopt.Groups(table=("table", SGD(0.1)), rest=eqopt.Lookahead(SGD(0.1)))
+    opt = eqopt.ScaleRates(groups, {"table": np.arange(ROWS) % 2}).init(PARAMS)
+    assert_agree(opt, LOOKUPS["indexing"], is_sparse=False)

@@ -1,8 +1,11 @@
 """Search a jaxpr: list its equations, and find which outputs depend on which inputs."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+Item = TypeVar("Item")
 
 
 def outputs_depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> list[bool]:
@@ -45,3 +48,12 @@ def jaxprs_in(parameters: Iterable[object]) -> Iterator[Jaxpr]:
             yield parameter.jaxpr
         elif isinstance(parameter, tuple):
             yield from jaxprs_in(parameter)
+
+
+def scan_inputs(params: dict[str, Any], inputs: list[Item]) -> tuple[list[Item], ...]:
+    """A scan's inputs as its constants, its carry, and the arrays that it goes through."""
+    if "ft_in" in params:  # newer JAX
+        constants, carry, _ = map(len, params["ft_in"].unpack())
+    else:
+        constants, carry = params["num_consts"], params["num_carry"]
+    return inputs[:constants], inputs[constants : constants + carry], inputs[constants + carry :]

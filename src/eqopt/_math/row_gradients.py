@@ -7,7 +7,7 @@ caller then uses only the rows, the dense array is dead code, and XLA never comp
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,9 +18,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxtyping import Array, Inexact, Int
 
+from .jaxprs import scan_inputs
 from .types import Named
-
-Item = TypeVar("Item")
 
 
 class Rows(NamedTuple):
@@ -62,19 +61,21 @@ def with_row_gradients(
     for name in tables:
         terms, length = annotated[name].terms, len(params[name])
         if terms and 0 < sum(len(term.indices) for term in terms) < length:
-            rows[name] = _summed(terms, length)
+            rows[name] = _summed(terms, length, grads[name].dtype)
     return value, grads, rows
 
 
-def _summed(terms: Sequence[Rows], length: int) -> Rows:
+def _summed(terms: Sequence[Rows], length: int, dtype: np.dtype) -> Rows:
     """Sum the rows with equal indices. The result is padded with zeros to a fixed length."""
-    indices, values = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *terms)
+    with jax.numpy_dtype_promotion("standard"):
+        indices, values = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *terms)
     ordered = jnp.sort(indices, stable=False)
     is_first = jnp.diff(ordered, prepend=np.array(-1, ordered.dtype)) != 0
     distinct = jnp.sort(jnp.where(is_first, ordered, length), stable=False)
     places = jnp.searchsorted(distinct, indices)
     places = jnp.where(indices < length, places, len(indices))
-    return Rows(distinct, jnp.zeros_like(values).at[places].add(values, mode="drop"))
+    sums = jnp.zeros_like(values).at[places].add(values, mode="drop")
+    return Rows(distinct, sums.astype(dtype))
 
 
 class _Interpreter:
@@ -135,7 +136,7 @@ class _Interpreter:
 
     def _scan(self, params: dict[str, Any], inputs: list[_Value]) -> list[_Value]:
         """A scan whose iterations add rows to their carry gives the rows of all of them."""
-        constants, starts, slices = _scan_inputs(params, inputs)
+        constants, starts, slices = scan_inputs(params, inputs)
 
         def iteration(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], Any]:
             earlier = [_Carried() for _ in carry]
@@ -162,15 +163,6 @@ class _Interpreter:
                 rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows)
                 results.append(_Value(end, (*start.terms, *rows)))
         return results + [_Value(array) for array in stacked]
-
-
-def _scan_inputs(params: dict[str, Any], inputs: list[Item]) -> tuple[list[Item], ...]:
-    """A scan's inputs as its constants, its carry, and the arrays that it goes through."""
-    if "ft_in" in params:  # newer JAX
-        constants, carry, _ = map(len, params["ft_in"].unpack())
-    else:
-        constants, carry = params["num_consts"], params["num_carry"]
-    return inputs[:constants], inputs[constants : constants + carry], inputs[constants + carry :]
 
 
 def _added_to(earlier: _Carried, value: _Value) -> list[Rows] | None:
@@ -200,13 +192,18 @@ def _add(params: dict[str, Any], a: _Value, b: _Value) -> Terms:
 
 
 def _convert(params: dict[str, Any], operand: _Value) -> Terms:
-    if operand.terms is None:
+    """Rows are never narrowed here. In bfloat16, the sum of a frequent row would stop growing."""
+    old, new = jnp.result_type(operand.array), params["new_dtype"]
+    is_real_to_real = jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.floating)
+    if operand.terms is None or not is_real_to_real:
         return None
     converted = []
     for term in operand.terms:
         if isinstance(term, _Carried):
             return None
-        converted.append(Rows(term.indices, term.values.astype(params["new_dtype"])))
+        with jax.numpy_dtype_promotion("standard"):
+            wider = jnp.promote_types(term.values.dtype, new)
+        converted.append(Rows(term.indices, term.values.astype(wider)))
     return tuple(converted)
 
 

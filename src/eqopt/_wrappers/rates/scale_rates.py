@@ -73,19 +73,18 @@ class ScaleRates(AbstractWrapper[Inner]):
             # Its parameters may be frozen for now. It is a mistake if another group has them all.
             trained = {name for name in names if not ctx.parameters[name].frozen}
             # A role may match nothing in a group, as it may in a model.
-            if trained and trained.isdisjoint(params) and not names.by_role:
+            if trained and trained.isdisjoint(params) and not (names.by_role or names.may_be_empty):
                 raise ValueError(f"ScaleRates: {key!r} matches no parameter of its own group.")
         self.rate_factors({name: ctx.parameters[name] for name in params})  # for its errors
         return self
 
     def skips_zero_rows(self, leaf: Leaf) -> bool:
-        return True
+        has_rows = any(factor.shape[:1] > (1,) for factor in self.factors.values())
+        return not (has_rows and self._has_to_hold_weights())
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moved, inner, applied = ctx.run(self.inner, grads, params)
-        # At a factor of 0 the engine already leaves a rule's weights unchanged, at no cost in
-        # memory. Only a wrapper or a line search inside this one could still move them.
-        if self.within("moves_weights", "searches"):
+        if self._has_to_hold_weights():
             factors = self.rate_factors({name: ctx.parameters[name] for name in params})
             for name, factor in factors.items():
                 moved[name] = held_if(factor == 0, params[name], moved[name])
@@ -93,6 +92,11 @@ class ScaleRates(AbstractWrapper[Inner]):
 
     def shown_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, self.inner), (None, self.factors)]
+
+    def _has_to_hold_weights(self) -> bool:
+        # At a factor of 0 the engine already leaves a rule's weights unchanged, at no cost in
+        # memory. Only a wrapper or a line search inside this one could still move them.
+        return bool(self.within("moves_weights", "searches"))
 
     def _matches(self) -> list[tuple[str, Any, Any]]:
         """Each key, with the names that its selector picked and with its factor."""
