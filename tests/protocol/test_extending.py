@@ -344,3 +344,22 @@ def test_a_transform_has_no_learning_rate_to_scale():
 
     with pytest.raises(TypeError, match="would have no effect"):
         Halved(1.0)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_rules_own_rate_factors_reach_the_decay_under_a_modifier(by_name):
+    class Halved(eqopt.AdamW):
+        def rate_factors(self, parameters):
+            return dict.fromkeys(parameters, ONE / 2) if by_name else ONE / 2
+
+    p, _ = eqopt.Cautious(Halved(1.0, weight_decay=0.5)).init(ONE).step(ONE, ONE)
+    assert p == pytest.approx(1 - 0.5 * (1 + 0.5), rel=1e-4)
+
+
+def test_a_modifier_whose_hook_would_be_bypassed_is_refused():
+    class Halved(eqopt.Cautious):
+        def rate_factors(self, parameters):
+            return ONE / 2
+
+    with pytest.raises(TypeError, match=r"Halved\.rate_factors would never run"):
+        eqopt.CautiousDecay(Halved(eqopt.AdamW(1.0)))

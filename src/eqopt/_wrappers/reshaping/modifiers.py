@@ -1,6 +1,7 @@
 """Wrappers that reshape the step of any rule, apart from its weight decay."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
@@ -41,6 +42,15 @@ class AbstractModifier(AbstractWrapper[Inner, State]):
                 f"{name} goes directly around a rule with a per-parameter step, as in "
                 f"Chain(transform, {name}(AdamW(1e-3))), not around {type(self.inner).__name__}."
             )
+        if not isinstance(self.inner, AbstractModifier):
+            return
+        # Nested modifiers share one run of the rule, which only the outermost one makes.
+        for method in ("apply", "rate_factors"):
+            if getattr(type(self.inner), method) is not getattr(AbstractModifier, method):
+                raise TypeError(
+                    f"{type(self.inner).__name__}.{method} would never run inside "
+                    f"{type(self).__name__}. Put {type(self.inner).__name__} outside."
+                )
 
     def apply(self, grads: Named, params: Named, ctx: Context) -> tuple[Named, Self, Flag]:
         moves, opt = self._moves(grads, params, ctx)
@@ -68,6 +78,14 @@ def _has_decoupled_decay(rule: Any) -> bool:
     return rule.decoupled_decay and rule.weight_decay is not None
 
 
+def _own_rate_factors(rule: Any, params: Named, ctx: Context) -> Mapping[str, Array]:
+    """The factors of the rule's own hook. `ctx.rates` has only those of the wrappers around it."""
+    factors = rule.rate_factors({name: ctx.parameters[name] for name in params})
+    if factors is None:
+        return {}
+    return factors if isinstance(factors, Mapping) else dict.fromkeys(params, factors)
+
+
 def _rule_moves(
     rule: Any, grads: Named, params: Named, ctx: Context
 ) -> tuple[dict[str, Move], Any]:
@@ -84,8 +102,11 @@ def _rule_moves(
     # two agree up to rounding. XLA shares the work between the two runs.
     from_zero, *_ = ctx.run(undecayed, grads, jax.tree.map(jnp.zeros_like, params))
 
+    own_factors = _own_rate_factors(now, params, ctx)
+
     def move(name: str, param: Array) -> Move:
-        learning_rate = (now.learning_rate * ctx.rates.get(name, 1)).astype(param.real.dtype)
+        factor = ctx.rates.get(name, 1) * own_factors.get(name, 1)
+        learning_rate = (now.learning_rate * factor).astype(param.real.dtype)
         step = param - new[name]
         decay = jnp.zeros_like(param)
         rounding = float(jnp.finfo(param.dtype).eps) * jnp.maximum(abs(param), abs(step))
