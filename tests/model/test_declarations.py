@@ -160,3 +160,15 @@ def test_which_roles_may_match_nothing(selector, bare_shape, is_allowed):
     else:
         with pytest.raises(ValueError, match="matches nothing, but bare"):
             SGD(0.1).init(model, frozen=selector)
+
+
+def test_if_any_may_pick_nothing_wherever_it_stands():
+    params = {"a": jnp.ones(()), "b": jnp.ones(())}
+    absent, in_other_group = eqopt.IfAny("c"), eqopt.IfAny("b")
+    projected = eqopt.Projected(SGD(2.0), eqopt.projections.NonNegative(), on=absent)
+    opt = eqopt.Groups(
+        empty=((absent, eqopt.IfAny("d")), SGD(1.0)),
+        first=("a", eqopt.ScaleRates(projected, {in_other_group: 0})),
+        rest=SGD(1.0),
+    )
+    assert opt.init(params).step(params, params)[0] == {"a": -1, "b": 0}

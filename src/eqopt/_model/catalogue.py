@@ -48,7 +48,7 @@ class Catalogue:
         checked = as_selector(selector, label)
         names = frozenset(self._match(checked, label))
         roles = _roles_in(checked)
-        may_be_empty = isinstance(checked, IfAny)
+        may_be_empty = _may_be_empty(checked)
         if not names:
             self._check_roles_are_known(roles, label)
             if required and not may_be_empty:
@@ -211,6 +211,12 @@ def _roles_in(selector: object) -> list[Role]:
         case tuple():
             return [role for item in selector for role in _roles_in(item)]
     return []
+
+
+def _may_be_empty(selector: object) -> bool:
+    if isinstance(selector, tuple):
+        return bool(selector) and all(map(_may_be_empty, selector))
+    return isinstance(selector, IfAny)
 
 
 def _could_be(parameter: Parameter, role: Role) -> bool:

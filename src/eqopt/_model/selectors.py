@@ -87,7 +87,7 @@ class Selection:
         names: The parameters that it picked.
         among: The parameters that it had to pick from.
         by_role: Whether the selector included a `Role`.
-        may_be_empty: Whether the selector was an `IfAny`.
+        may_be_empty: Whether the selector was an `IfAny`, or a tuple of them.
     """
 
     names: frozenset[str]

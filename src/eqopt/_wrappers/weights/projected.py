@@ -52,11 +52,12 @@ class Projected(AbstractWrapper[Inner]):
         return ("spans_shards",) if self.constrains_to_box() else ()
 
     def start(self, params: Named, ctx: Context) -> Self:
-        if self.on is None:
+        on: Any = self.on
+        if on is None or on.may_be_empty:
             return self
         # Its parameters may be frozen for now. It is a mistake if another group has them all.
         trained = [name for name in self._names(ctx.parameters) if not ctx.parameters[name].frozen]
-        if not self.on or (trained and not self._names(params)):
+        if not on or (trained and not self._names(params)):
             raise ValueError("Projected: on= matches no parameter of its own group.")
         return self
 
