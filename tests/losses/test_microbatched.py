@@ -522,3 +522,33 @@ def test_the_state_of_a_flax_module_goes_from_one_micro_batch_to_the_next(lenien
     small = microbatched(loss, 6, has_aux=True)
     model, _, (_, y) = eqopt.SGD(0.1).init(model).descend(small, model, X, has_aux=True)
     assert_close((y, statistics(model)), (expected, statistics(by_hand)), 1e-5)
+
+
+def _from_a_carried_key(key, x):
+    return jax.lax.scan(lambda k, _: (jax.random.split(k)[0], jax.random.normal(k)), key, x)[1]
+
+
+def _from_a_key_that_passed_through_jit(key, x):
+    key, x = jax.jit(lambda key, x: (jax.random.fold_in(key, 1), 2 * x))(key, x)
+    return jax.random.normal(key, x.shape)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda key, x: jax.random.gamma(key, x**2),
+        _from_a_carried_key,
+        _from_a_key_that_passed_through_jit,
+    ],
+)
+def test_other_ways_to_draw_noise_from_a_fixed_key_are_refused(noise):
+    key = jax.random.key(0)
+    with pytest.raises(TypeError, match="closes over"):
+        microbatched(lambda w, x: jnp.mean(noise(key, x)), 4)(W, X)
+
+
+def test_a_loop_over_examples_may_give_all_of_them_the_same_noise():
+    def loss(w, x):
+        return jnp.mean(jax.lax.map(lambda row: row * jax.random.normal(jax.random.key(0)), x))
+
+    assert_close(microbatched(loss, 4)(W, X), loss(W, X), 1e-6)
