@@ -157,3 +157,32 @@ def test_a_preconditioner_is_not_resumed_under_other_axes(tmp_path):
     # A plain momentum means the same under either reading.
     eqopt.save(tmp_path / "run", start(eqopt.Muon, "out in"))
     assert eqopt.load(tmp_path / "run", start(eqopt.Muon, "in out")).count == 0
+
+
+def test_a_state_of_to_optax_goes_on_with_the_hyperparameters_that_were_chosen(path):
+    eqopt.save(path, eqopt.to_optax(SGD(1.0)).init(PARAMS))
+    edited = eqopt.to_optax(SGD(2.0))
+    for choice, move in (("saved", -1), ("current", -2)):
+        state = eqopt.load(path, edited.init(PARAMS), hyperparameters=choice)
+        for _ in range(2):
+            updates, state = edited.update(PARAMS, state, PARAMS)
+            assert updates["a"].tolist() == [move] * 2
+
+
+def test_an_edit_of_an_injected_optax_hyperparameter_is_noticed(path, lenient):
+    import optax
+
+    def build(learning_rate):
+        tx = optax.inject_hyperparams(optax.sgd)(learning_rate, lambda count: 0.5 * (count < 1))
+        return eqopt.FromOptax(tx).init(PARAMS)
+
+    opt = build(1.0)
+    for _ in range(2):
+        _, opt = opt.step(PARAMS, PARAMS)
+    eqopt.save(path, opt)
+    assert eqopt.load(path, build(1.0)).count == 2
+    with pytest.raises(TypeError, match=r"learning_rate: the file has 1.*`like` has 2"):
+        eqopt.load(path, build(2.0))
+    for choice, expected in (("saved", 0), ("current", -1)):
+        opt = eqopt.load(path, build(2.0), hyperparameters=choice)
+        assert opt.step(PARAMS, PARAMS)[0]["a"].tolist() == [expected] * 2

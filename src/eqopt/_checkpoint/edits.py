@@ -8,6 +8,8 @@ import numpy as np
 from .._engine.init.fingerprint import UNKNOWN, constructor_values, fingerprint_of
 from .._math import copied_like, show
 from .._protocol.component import AnyComponent, Component, setup_of, with_setup
+from .._protocol.nesting import components, map_components
+from .entries import settings_in_state
 
 Hashes = dict[str, Any]
 """For each setting, its hash, or for a batch of optimizers nested lists of them."""
@@ -25,8 +27,41 @@ def hashes_of(optimizer: Component) -> Hashes:
 
 def edits(like: Component, loaded: Component, saved: Hashes) -> list[str]:
     """A line for each setting that was constructed differently in `like` and in the saved run."""
-    hashes = hashes_of(like)
-    edited = [key for key in hashes if saved.get(key, hashes[key]) != hashes[key]]
+    return [*_edited_arguments(like, loaded, saved), *_edited_settings_in_state(like, loaded)]
+
+
+def unnoticed_by_optax(like: Component, loaded: AnyComponent, saved: Hashes) -> AnyComponent:
+    """Make a state of `to_optax` keep its saved hyperparameters, although the script has others.
+
+    Such a state takes over any that differ from those it remembers, so it remembers the script's.
+    """
+    edited, current = _edited_keys(like, saved), dict(components(like))
+
+    def remember(prefix: str, component: Component) -> Component:
+        remembered = dict(setup_of(component).template_values)
+        for name, value in setup_of(current[prefix]).template_values.items():
+            if prefix + name in edited:
+                remembered[name] = jax.tree.map(lambda x: copied_like(x, x), value)
+        return with_setup(component, template_values=remembered)
+
+    return map_components(loaded, remember)
+
+
+def _edited_keys(like: Component, saved: Hashes) -> list[str]:
+    return [key for key, own in hashes_of(like).items() if saved.get(key, own) != own]
+
+
+def _edited_settings_in_state(like: Component, loaded: Component) -> list[str]:
+    theirs = settings_in_state(loaded)
+    return [
+        f"{key}: the file has {show(theirs[key])}, `like` has {show(ours)}"
+        for key, ours in settings_in_state(like).items()
+        if not isinstance(ours, jax.ShapeDtypeStruct) and not np.array_equal(ours, theirs[key])
+    ]
+
+
+def _edited_arguments(like: Component, loaded: Component, saved: Hashes) -> list[str]:
+    edited = _edited_keys(like, saved)
     if not edited:
         return []
     # If the run has itself arrived at the script's new value, there is nothing to choose.

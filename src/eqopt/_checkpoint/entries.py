@@ -40,6 +40,15 @@ def setting_entries(outermost: Component) -> dict[str, Any]:
     found = {}
     for prefix, component in components(outermost):
         found |= {prefix + key: x for key, x in flat(component, _setting_fields(component)).items()}
+    return found | settings_in_state(outermost)
+
+
+def settings_in_state(outermost: Component) -> dict[str, Any]:
+    """The hyperparameters that components keep in their tracked fields."""
+    found = {}
+    for prefix, component in components(outermost):
+        own = flat(component, component._settings_in_state())
+        found |= {prefix + key: x for key, x in own.items()}
     return found
 
 

@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 from .._math import Tree, raise_if_any
 from .._math.types import checked
 from .._model.checks import check_no_hidden_arrays
+from .._model.libraries import shared_variables, with_sharing
 from .._protocol.component import Component
 from . import edits, file, migrations
 from .description import Description, describe
@@ -80,7 +81,9 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
     # This comes last, since a mismatch of the slots gives a better message: it names parameters.
     comparison.require_same("parameters", _BUILD_ALIKE)
     comparison.require_same("axes", _DECLARE_AXES)
-    return treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
+    tree = treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
+    shared = shared_variables(like)
+    return with_sharing(tree, shared) if shared else tree
 
 
 class _SavedOptimizer(NamedTuple):
@@ -114,7 +117,7 @@ class _SavedOptimizer(NamedTuple):
                 edits.edits(like, loaded, hashes),
                 _CHOOSE,
             )
-        return loaded
+        return edits.unnoticed_by_optax(like, loaded, hashes)
 
     def _with_settings_of(self, like: Component) -> dict[str, Any]:
         """The saved state, together with the hyperparameters of `like`."""

@@ -303,6 +303,10 @@ class Component(eqx.Module, metaclass=Meta):  # pyright: ignore[reportGeneralTyp
         """The tags that follow from its base class."""
         return set()
 
+    def _settings_in_state(self) -> dict[str, Any]:
+        """The parts of its tracked fields that are hyperparameters, by field, for `load`."""
+        return {}
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_member_names(cls)

@@ -132,5 +132,15 @@ class FromOptax(AbstractTreeRule):
         carried = super().carry_from(old, fresh, changed)
         return carried.evolve(_shared=carried._shared | own)
 
+    def _settings_in_state(self) -> dict[str, Any]:
+        """The numbers that `optax.inject_hyperparams` was given. A schedule's value is state."""
+        # A schedule has a count, under a key such as `tx.hyperparams_states.learning_rate.count`.
+        counts = [key.replace(".hyperparams_states.", ".hyperparams.") for key in self._shared]
+        numbers = {}
+        for key, x in self._shared.items():
+            if ".hyperparams." in key and not any(count.startswith(f"{key}.") for count in counts):
+                numbers[key] = x
+        return {"_shared": numbers}
+
     def shown_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, wl.TextDoc("<optax>")), ("needs_loss", self.needs_loss)]
