@@ -90,3 +90,28 @@ def test_keys_that_are_passed_as_an_argument_move_on(size, has_state):
         model, opt, (_, numbers) = opt.descend(loss_fn, model, jnp.ones(2), rngs, has_aux=True)
         drawn.append(numbers)
     assert_close(jnp.concatenate(drawn), draws(4), 1e-6)
+
+
+@pytest.mark.parametrize("box", [jnp.asarray, nnx.BatchStat], ids=["bare", "variable"])
+def test_an_assignment_that_would_be_lost_is_refused(box):
+    def counting(model):
+        model.calls = box(model.calls[...] + 1)
+        return model.scale[...]
+
+    model = Noisy(None)
+    model.calls = box(jnp.zeros(()))
+    with pytest.raises(TypeError, match=r"self\.calls\[\.\.\.\] = value"):
+        eqopt.SGD(0.1).init(model).descend(counting, model)
+
+
+def test_load_shares_the_variables_that_like_shares(tmp_path):
+    def build():
+        rngs = nnx.Rngs(0)
+        model = {"a": Noisy(rngs), "b": Noisy(rngs)}
+        model["b"].scale = model["a"].scale
+        return model
+
+    eqopt.save(tmp_path / "model", build())
+    model = eqopt.load(tmp_path / "model", build())
+    assert model["a"].scale is model["b"].scale
+    assert_close(jnp.stack([model["a"](), model["b"]()]), draws(2), 1e-6)

@@ -234,3 +234,12 @@ def test_scion_takes_no_axis_of_a_general_linear_layer_for_a_kernel_position(nnx
     flat = {"w": kernel.reshape(4, 3)}
     expected, _ = eqopt.Scion(1.0).init(flat, axes={"w": "in out"}).step(flat, flat)
     assert_close(new.kernel[...].reshape(4, 3), expected["w"], 1e-5)
+
+
+def test_the_batch_statistics_of_linen_train_only_if_they_are_named():
+    variables = nn.BatchNorm(use_running_average=True).init(KEY, X)
+    ones = jax.tree.map(jnp.ones_like, variables)
+    for trainable, mean in ((None, 0), ("*", -1)):
+        new, _ = eqopt.SGD(1.0).init(variables, trainable=trainable).step(ones, variables)
+        assert new["params"]["bias"].tolist() == [-1, -1]
+        assert new["batch_stats"]["mean"].tolist() == [mean, mean]

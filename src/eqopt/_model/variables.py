@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jax
 from jaxtyping import PyTree
 
-from .._math import Tree
+from .._math import Tree, is_array
 from .libraries import is_flax_state, is_variable
 from .paths import Flat, Structure, Use
 
@@ -61,7 +61,10 @@ class StateVariables:
         Returns its result, and the copies that it updated, by number.
         """
         copies = jax.tree.map(lambda x: x, list(variables))
-        result = function(*self.write(arguments, copies))
+        arguments = self.write(arguments, copies)
+        nodes, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
+        result = function(*arguments)
+        _check_no_state_was_replaced(nodes, structure, arguments)
         updated = {}
         for number, copy in enumerate(copies):
             before, after = jax.tree.leaves(variables[number]), jax.tree.leaves(copy)
@@ -103,6 +106,23 @@ def _state_positions(model: Structure) -> list[int]:
     """The positions of the leaves that are held in state variables."""
     sites = enumerate(model.sites)
     return [position for position, site in sites if site.box is not None and site.use is Use.STATE]
+
+
+def _check_no_state_was_replaced(nodes: list[Any], structure: Any, arguments: tuple) -> None:
+    """Refuse `self.count = ...` in a loss. `nodes` are what `arguments` held before the call."""
+    still_held = set(map(id, jax.tree.leaves(arguments, is_leaf=is_variable)))
+    if still_held.issuperset(map(id, nodes)):
+        return
+    before = structure.unflatten([None if id(node) in still_held else node for node in nodes])
+    places_now = Flat(arguments).structure.positions
+    for site, leaf in Flat(before):
+        if site.use is Use.STATE and is_array(leaf) and site.path in places_now:
+            field = site.keys[-1]
+            raise TypeError(
+                f"The loss assigns to the attribute {field} of an NNX module, and the new value "
+                "would be lost. Make it an nnx.Variable in __init__, and update that in place, "
+                f"with self.{field}[...] = value."
+            )
 
 
 def _state_variables_in(tree: PyTree) -> list[Variable]:
