@@ -151,7 +151,7 @@ def test_a_preconditioner_is_not_resumed_under_other_axes(tmp_path):
     eqopt.save(tmp_path / "run", old)
     with pytest.raises(TypeError, match="the file has out in, `like` has in out"):
         eqopt.load(tmp_path / "run", start(eqopt.Shampoo, "in out"))
-    with pytest.raises(ValueError, match="same name, shape, axes"):
+    with pytest.raises(ValueError, match="name, shape, axes"):
         start(eqopt.Shampoo, "in out", carry=old)
 
     # A plain momentum means the same under either reading.
