@@ -432,6 +432,7 @@ def taken(x, indices):
 CHOICES = {
     "neighbours": lambda x: jax.vmap(lambda x, i: x[i])(x, lax.top_k(x @ x.mT, 2)[1]).max(2),
     "pruning": lambda x: taken(x, lax.top_k(jnp.sum(x * x, -1), 3)[1][..., None]),
+    "sorted_pruning": lambda x: taken(x, jnp.argsort(jnp.sum(x * x, -1))[:, -3:, None]),
     "pooling": lambda x: taken(x, x.argmax(1, keepdims=True)),
     "flat_pooling": lambda x: (
         taken(x, x.argmax(1, keepdims=True)).reshape(B, 2, -1).mT.reshape(B, F)
@@ -612,6 +613,16 @@ def experts_for_tokens_with_positions(p):
     x = X[0] @ p["first"] + p["positions"]
     chosen = lax.top_k(x @ p["router"], 1)[1]
     return jax.vmap(lambda x, i: expert(p, x, i))(x, chosen[:, 0]) @ p["head"]
+
+
+@architecture(**EXPERTS)
+def all_experts_weighted_by_an_argsort(p):
+    x = X[0] @ p["first"]
+    scores = x @ p["router"]
+    chosen = jnp.argsort(-scores)[:, :2]
+    share = gates(jnp.take_along_axis(scores, chosen, -1), chosen)
+    outputs = jax.vmap(lambda i: expert(p, x, i))(jnp.arange(E))
+    return jnp.einsum("te,etd->td", share, outputs) @ p["head"]
 
 
 WEIGHTINGS = {

@@ -1,4 +1,4 @@
-"""What a newcomer from optax or PyTorch types first, and what they see."""
+"""What a newcomer from optax, PyTorch or SciPy types first, and what they see."""
 
 import re
 
@@ -147,3 +147,29 @@ def test_the_summary_folds_repeated_layers():
 def test_the_summary_gives_the_peak_at_the_start_of_a_warm_up():
     opt = SGD(eqopt.schedules.WarmupCosine(0.5, 10, 100)).init(MODEL)
     assert summary_rows(opt)["header"]["learning rate"] == "0 (peak 0.5)"
+
+
+X, Y = jnp.arange(4.0), jnp.arange(4.0)
+
+
+def line(p, x):
+    return p[0] * x + p[1]
+
+
+@pytest.mark.parametrize(
+    ("habit", "answer"),
+    [
+        (lambda: eqopt.fit(line, X, Y, p0=[1, 0]), r"fit\(f, start, x, y\)"),
+        (lambda: eqopt.fit(line, X, Y, [1, 0]), r"fit\(f, start, x, y\)"),
+        (lambda: eqopt.fit(lambda x, a, b: a * x + b, [1, 0], X, Y), r"f\(params, x\)"),
+        (lambda: eqopt.fit(line, [1, 0], X, Y, absolute_sigma=True), "if you give sigma"),
+        (lambda: eqopt.fit(line, [1, 0], X, Y, loss="huber"), "robust="),
+        (lambda: eqopt.fit(line, [1, 0], X, Y, bounds=([0, 0], [2, 1])), "a dict by name"),
+        (lambda: eqopt.minimize(jnp.sum, X, method="BFGS"), "optimizer first"),
+        (lambda: eqopt.minimize(SGD(0.1), jnp.sum, X, options={}), "max_steps="),
+        (lambda: eqopt.minimize(SGD(0.1), jnp.sum, X, bounds=[(None, 9)] * 4), "a dict by name"),
+    ],
+)
+def test_scipys_calls_are_answered_with_ours(habit, answer):
+    with pytest.raises((TypeError, ValueError), match=answer):
+        habit()

@@ -34,7 +34,7 @@ def described(value: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     """As in `1 array` and `2 arrays`."""
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some(names: Iterable[str]) -> str:

@@ -103,7 +103,8 @@ class Axes:
                 f"{self.shape}, are its inputs and which are its outputs, and eqopt cannot tell. "
                 "Let init read that from the computation, with "
                 "init(model, trace=lambda m: loss_fn(m, batch)), or declare it, as in "
-                f"init(model, axes={{name: '{example}'}}) for a weight that is used as x @ W."
+                f"init(model, axes={{name: '{example}'}}) for a weight that is used as x @ W. "
+                "To resume a run that was trained with neither, declare '... out in'."
             )
 
     @property

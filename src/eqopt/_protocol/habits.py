@@ -1,7 +1,11 @@
-"""Error messages that give eqopt's spelling to a user who wrote that of optax or PyTorch."""
+"""Error messages that give eqopt's spelling to a user who wrote that of another library."""
 
+import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 KEYWORDS = {
     "lr": "Write learning_rate= in place of lr=.",
@@ -42,3 +46,19 @@ def check_keywords(cls: type, keywords: Iterable[str]) -> None:
         takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
         if keyword not in taken and not takes_any:
             raise TypeError(f"{cls.__name__} has no argument {keyword}. {KEYWORDS[keyword]}")
+
+
+def answering(hints: Mapping[str, str]) -> Callable[[Function], Function]:
+    """Decorate a function, so that each of these keywords raises a `TypeError` with its hint."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if foreign := hints.keys() & kwargs:
+                keyword = min(foreign)
+                raise TypeError(f"{function.__name__} has no argument {keyword}. {hints[keyword]}")
+            return function(*args, **kwargs)
+
+        return cast(Function, checked)
+
+    return decorate

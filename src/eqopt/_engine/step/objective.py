@@ -235,7 +235,10 @@ def with_aux(returned: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not is_pair:
         raise TypeError("With has_aux=True the loss must come as a pair, (loss, aux).")
     if is_pair and not has_aux:
-        raise TypeError("The loss came as a pair. Pass has_aux=True if that is (loss, aux).")
+        raise TypeError(
+            "The loss came as a pair. Pass has_aux=True if that is (loss, aux). With microbatched, "
+            "pass it both there and to the function that takes the gradient."
+        )
     if has_aux:
         return tuple(returned)
     return returned, None

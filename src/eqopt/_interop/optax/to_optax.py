@@ -54,6 +54,7 @@ def to_optax(
         axes: As for `init`.
         roles: As for `init`.
         trace: As for `init`. It gets the parameters as the caller passes them to `init`.
+            `nnx.Optimizer` passes only a `State`, so call `nnx.merge` on it first.
 
     Example:
         ```python

@@ -60,7 +60,10 @@ def read_trace(function: object, model: Flat, layout: Layout) -> dict[str, Readi
     try:
         jaxpr = jax.make_jaxpr(results)(list(parameters.values()), abstract)
     except Exception as error:
-        error.add_note("init was tracing the function that it was given as trace=.")
+        error.add_note(
+            "init was tracing the function that it was given as trace=, on the model, which is a "
+            f"{type(model.tree).__name__}."
+        )
         raise
     with _garbage_collection_paused():
         return _read_jaxpr(jaxpr, list(parameters))

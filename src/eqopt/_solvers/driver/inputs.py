@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ..._math import Named, dtype_of, is_array, is_python_float, is_traced, show, some, widened
+from ..._math import (
+    Named,
+    dtype_of,
+    is_array,
+    is_numeric,
+    is_python_float,
+    is_traced,
+    show,
+    some,
+    widened,
+)
 from ..._math.bounds import Bounds, widest
 from ..._math.shapes import broadcasts_to
 from ..._model.catalogue import Catalogue
@@ -16,6 +26,7 @@ from ..._model.layout import Layout
 from ..._model.paths import Flat, Site, Use
 from ..._model.selectors import as_pairs
 from ...projections import Box
+from .scipy_habits import FIT_ORDER
 
 IntervalLike: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
 BoundsLike: TypeAlias = Mapping[Any, IntervalLike] | Sequence[tuple[Any, IntervalLike]] | None
@@ -52,7 +63,7 @@ def with_floating_numbers(start: PyTree) -> Flat:
         elif site.use is Use.PARAMETER and hasattr(leaf, "to_numpy"):
             raise TypeError(
                 f"The start holds a {type(leaf).__name__}, whose numbers would not be fitted. "
-                "Convert it with .to_dict() or .to_numpy()."
+                f"Convert it with .to_dict() or .to_numpy(). {FIT_ORDER}"
             )
     return Flat(model.rebuild(changes)) if changes else model
 
@@ -83,7 +94,7 @@ class Interval(NamedTuple):
 def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, Interval]:
     """The bounds by name. If several selectors pick a parameter, all their bounds apply."""
     intervals: dict[str, Interval] = {}
-    if isinstance(bounds, tuple | list) and not all(isinstance(x, tuple | list) for x in bounds):
+    if isinstance(bounds, tuple | list) and not all(map(_starts_with_selector, bounds)):
         raise TypeError(
             'bounds must be a dict by name, as in {"rate": (0, None)}. To give every parameter '
             'the same bounds, write {"*": (lower, upper)}.'
@@ -107,6 +118,13 @@ def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, In
         for name, interval in intervals.items()
         if name in layout.trainable
     }
+
+
+def _starts_with_selector(item: object) -> bool:
+    """It does not in SciPy's forms, `(lowers, uppers)` and `[(lower, upper), ...]`."""
+    if not isinstance(item, tuple | list) or not item:
+        return False
+    return not (item[0] is None or is_numeric(item[0]))
 
 
 def _rounded_inward(interval: Interval) -> Interval:

@@ -17,9 +17,11 @@ from ..._math.derivatives import highest_precision
 from ..._math.program import Program
 from ..._math.vector import as_tree, as_vector
 from ..._protocol.component import is_initialised, setup_of
+from ..._protocol.habits import answering
 from ..._protocol.hyper import Domain
 from ..._protocol.nesting import having
 from ..constraints.interface import AbstractConstrained
+from . import scipy_habits
 from .implicit import Minimum, with_derivative
 from .inputs import BoundsLike, Interval, as_box, check_is_floating, read_bounds
 from .loop import Loop, Run
@@ -30,6 +32,7 @@ from .stopping import Tolerances, has_converged
 from .watching import Callback, end_progress, show_progress
 
 
+@answering(scipy_habits.MINIMIZE)
 def minimize(
     opt: Optimizer,
     loss_fn: Callable[..., Any],

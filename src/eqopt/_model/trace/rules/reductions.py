@@ -2,6 +2,8 @@
 
 import functools
 
+import jax.numpy as jnp
+
 from ..evidence import Strength
 from ..spans import Fact, Spans, labels, note, resized
 from ..values import History, How, Kind, Value, kind_of_data
@@ -44,12 +46,21 @@ def mix(op: Operation) -> list[Value]:
 
 
 def sort(op: Operation) -> list[Value]:
+    """An `argsort` of scores is a `top_k` that keeps them all. One of integers only reorders."""
+    keys, *carried = (node.dtype for node in op.step.outputs)
+    sorts_scores = jnp.issubdtype(keys, jnp.floating)
+    carries_indices = any(jnp.issubdtype(dtype, jnp.integer) for dtype in carried)
+    if sorts_scores and carries_indices:
+        return _choose(op, op.params["dimension"])
     op.evidence.ranked += labels([op.inputs[0].spans[op.params["dimension"]]])
     return mix(op)
 
 
 def top_k(op: Operation) -> list[Value]:
-    axis = op.params.get("axis", op.params.get("reduction_dimension", -1))
+    return _choose(op, op.params.get("axis", op.params.get("reduction_dimension", -1)))
+
+
+def _choose(op: Operation, axis: int) -> list[Value]:
     _note_choice(op, axis)
     # The k that were chosen are no longer the dimension that they were chosen from.
     return [x._replace(spans=_blank_along(x.spans, axis)) for x in mix(op)]

@@ -13,6 +13,8 @@ from ...._math.derivatives import highest_precision, value_and_jacobian
 from ...._math.program import Program, Same
 from ...._math.vector import Vector, as_tree, as_vector
 from ...._model.selectors import Selector
+from ...._protocol.habits import answering
+from .. import scipy_habits
 from ..inputs import BoundsLike, read_bounds
 from ..stopping import Status
 from .data import as_targets, numbers_per_point, predicted, read_data, without_missing_inputs
@@ -23,6 +25,7 @@ from .solving import FitProblem, solve, usable_model
 from .unknowns import Unknowns, entry_names
 
 
+@answering(scipy_habits.FIT)
 def fit(
     f: Callable[[Tree, Any], ArrayLike],
     start: Tree,
@@ -82,7 +85,12 @@ def fit(
 
     def traced_at(x: PyTree) -> Program:
         def predict(free: Named, frozen: Named) -> Array:
-            return _checked_prediction(predicted(f, unknowns.as_model(free | frozen), x), data.y)
+            try:
+                prediction = predicted(f, unknowns.as_model(free | frozen), x)
+            except Exception as error:
+                error.add_note(f"fit was calling the model. {scipy_habits.FIT_ORDER}")
+                raise
+            return _checked_prediction(prediction, data.y)
 
         return Program.trace(predict, unknowns.free, unknowns.frozen)
 
@@ -140,7 +148,7 @@ def _check_enough_points(y: Array, unknowns: int) -> None:
     if points * numbers_per_point(y) < unknowns:
         raise ValueError(
             f"There are fewer points than parameters: {points} to determine {unknowns}. Add data, "
-            "or hold some parameters fixed with frozen=."
+            f"or hold some parameters fixed with frozen=. {scipy_habits.FIT_ORDER}"
         )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...._math import counted
 from ..stopping import Status
 
 _STRONG_CORRELATION = 0.9  # weaker ones are not reported
@@ -42,7 +43,7 @@ class Summary(NamedTuple):
 
 
 def text(summary: Summary, rows: list[Row], names: Sequence[str], correlation: np.ndarray) -> str:
-    heading = f"Fit of {_counted(len(names), 'parameter')} to {_counted(summary.points, 'point')}"
+    heading = f"Fit of {counted(len(names), 'parameter')} to {counted(summary.points, 'point')}"
     if summary.omitted:
         heading += f" ({summary.omitted} omitted, where y is NaN)"
     if summary.robust:
@@ -112,19 +113,18 @@ def _correlations(names: Sequence[str], correlation: np.ndarray) -> list[str]:
 
 
 def _goodness_of_fit(summary: Summary) -> list[str]:
+    name = "robust chi-square" if summary.robust else "chi-square"
     if summary.dof <= 0:
-        return [f"Chi-square: {summary.chi2:.4g}, with no degree of freedom"]
+        return [f"{name.capitalize()}: {summary.chi2:.4g}, with no degree of freedom"]
     reduced = summary.chi2 / summary.dof
     lines = [
-        f"Reduced chi-square: {reduced:.4g} "
-        f"({summary.chi2:.4g} over {_counted(summary.dof, 'degree')} of freedom)"
+        f"Reduced {name}: {reduced:.4g} "
+        f"({summary.chi2:.4g} over {counted(summary.dof, 'degree')} of freedom)"
     ]
+    if summary.robust:
+        lines.append(f"It sums the {summary.robust} loss of the residuals, not their squares.")
     if summary.status >= Status.MAX_STEPS:
         return lines
     if summary.has_sigma:
         return [*lines, "Errors are one standard deviation, from the given sigma."]
     return [*lines, "Errors are one standard deviation, from the scatter of the residuals."]
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
