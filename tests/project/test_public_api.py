@@ -13,7 +13,8 @@ import eqopt
 
 RECORD = Path(__file__).parents[1] / "public_api.txt"
 HOOKS = {"apply", "init_leaf"}
-MADE_BY_EQOPT = eqopt.Context, eqopt.Result  # their fields are public, and their constructors not
+# Their fields are public, and their constructors are not.
+MADE_BY_EQOPT = eqopt.Context, eqopt.Result, eqopt.Fit, eqopt.Uncertainty
 
 
 def public_objects():
