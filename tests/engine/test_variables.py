@@ -57,18 +57,23 @@ def draws(count):
     return jnp.stack([jax.random.uniform(rngs()) for _ in range(count)])
 
 
-@pytest.mark.parametrize("method", ["descend", "step"])
+@pytest.mark.parametrize("method", ["descend", "descend under jax.jit", "step"])
 def test_layers_that_share_a_key_draw_different_numbers(method):
     def both(model):
         numbers = jnp.stack([model["a"](), model["b"]()])
         return numbers.sum(), numbers
+
+    def descend(model, opt):
+        return opt.descend(both, model, has_aux=True)
 
     rngs = nnx.Rngs(0)
     model, drawn = {"a": Noisy(rngs), "b": Noisy(rngs)}, []
     opt = eqopt.SGD(0.0).init(model)
     for _ in range(2):
         if method == "descend":
-            model, opt, (_, numbers) = opt.descend(both, model, has_aux=True)
+            model, opt, (_, numbers) = descend(model, opt)
+        elif method == "descend under jax.jit":
+            model, opt, (_, numbers) = jax.jit(descend)(model, opt)
         else:
             _, numbers = both(model)
             model, opt = opt.step(jax.tree.map(lambda x: x, model), model)
@@ -115,3 +120,16 @@ def test_load_shares_the_variables_that_like_shares(tmp_path):
     model = eqopt.load(tmp_path / "model", build())
     assert model["a"].scale is model["b"].scale
     assert_close(jnp.stack([model["a"](), model["b"]()]), draws(2), 1e-6)
+
+
+def test_a_batch_that_a_guard_skips_leaves_the_statistics_finite():
+    @nnx.jit
+    def step(model, opt, x):
+        return opt.descend(lambda model: model(x).sum(), model)[:2]
+
+    model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    opt = eqopt.SkipNonFinite(eqopt.SGD(0.1)).init(model)
+    for first in (jnp.nan, 2.0):
+        model, opt = step(model, opt, jnp.array([[first], [6.0]]))
+    assert opt.skipped == 1
+    assert (model.mean[0], model.var[0]) == (0.5 * 4, 0.5 * 1 + 0.5 * 4)

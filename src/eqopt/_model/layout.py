@@ -27,6 +27,7 @@ class Layout:
         constants: The paths of the Python floats that modules hold, which do not train.
         passive: The names of the arrays that are state, such as batch statistics.
         aliases: For a Flax `Variable` in several places, its first name under each later name.
+        shared_state: Likewise for a variable that is no parameter, but by path.
     """
 
     parameters: dict[str, Parameter]
@@ -34,6 +35,7 @@ class Layout:
     constants: frozenset[str]
     passive: frozenset[str]
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    shared_state: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._facts() == other._facts())
@@ -116,7 +118,7 @@ class Layout:
     def _facts(self) -> tuple:
         # Dicts compare equal in any order, but the order decides how state is packed.
         ordered = list(self.parameters.items()), list(self.trainable)
-        return ordered, self.constants, self.passive, self.aliases
+        return ordered, self.constants, self.passive, self.aliases, self.shared_state
 
 
 class _Places(NamedTuple):

@@ -97,8 +97,21 @@ def _layout(
         if site.use is Use.STATE and site.name in sites:
             passive.add(site.name)
     trainable = {name: x for name, x in parameters.items() if not x.frozen}
-    aliases = {alias: name for alias, name in aliases.items() if name in parameters}
-    return Layout(parameters, trainable, frozenset(constants), frozenset(passive), aliases)
+    paths = {site.name: site.path for site in model.structure.sites}
+    shared_parameters, shared_state = {}, {}
+    for alias, name in aliases.items():
+        if name in parameters:
+            shared_parameters[alias] = name
+        else:
+            shared_state[paths[alias]] = paths[name]
+    return Layout(
+        parameters,
+        trainable,
+        frozenset(constants),
+        frozenset(passive),
+        shared_parameters,
+        shared_state,
+    )
 
 
 def _aliases(model: Flat) -> dict[str, str]:

@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from ..._math import Named, is_traced
+from ..._math import Named, is_inexact_array, is_traced
 from ..._math.row_gradients import Rows, with_row_gradients
+from ..._model.libraries import with_sharing
 from ..._model.paths import Flat
 from ..._model.variables import StateVariables, Variable, is_flax_model
 from ..._protocol.component import AnyComponent, Component, setup_of
@@ -36,6 +38,9 @@ def descend(
     `known` is what `eqx.filter_value_and_grad` would return, if the caller has that already.
     """
     layout = setup_of(optimizer).layout
+    if layout.shared_state:
+        # jax.jit gives each place its own copy of a shared key, and each would draw the same noise.
+        params = with_sharing(params, layout.shared_state)
     model, named = read_model(optimizer, params)
     start = {name: jnp.asarray(named[name]) for name in layout.trainable}
     named |= start
@@ -53,6 +58,8 @@ def descend(
         value, aux, grads, rows = _given_gradient(optimizer, known, call.has_aux)
     if stateful_loss is not None and known is None:
         aux, updated = aux
+        if having(optimizer, "guards"):
+            updated = stateful_loss.only_finite(updated)
         model = Flat(stateful_loss.keep(updated))
 
     optimizer = sharding.following(optimizer, named)
@@ -105,6 +112,15 @@ class _StatefulLoss:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._call.loss_fn, name)  # such as the residuals of a LeastSquares
+
+    def only_finite(self, updated: dict[int, Variable]) -> dict[int, Variable]:
+        """Keep old entries in place of NaN and inf, so that a skipped batch ruins no statistics."""
+
+        def if_finite(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.isfinite(new), new, old) if is_inexact_array(new) else new
+
+        originals = self._variables.originals
+        return {n: jax.tree.map(if_finite, new, originals[n]) for n, new in updated.items()}
 
     def keep(self, updated: dict[int, Variable]) -> PyTree:
         """Return the updated model, and update the loss's other arguments in place."""
