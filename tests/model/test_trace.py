@@ -275,3 +275,13 @@ def test_neither_flax_nor_paramax_is_imported():
         "assert not {'flax', 'paramax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("rule", [eqopt.FTRL, eqopt.ProximalAdagrad])
+def test_penalties_spare_what_is_read_only_through_stop_gradient(rule):
+    def loss(p):
+        return jnp.sum(X @ jax.lax.stop_gradient(p))
+
+    fixed = jnp.ones((4, 2))
+    new, _, _ = rule(0.1, l1=0.5, l2=0.5).init(fixed, trace=loss).descend(loss, fixed)
+    assert new.tolist() == fixed.tolist()

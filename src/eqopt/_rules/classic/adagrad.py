@@ -105,7 +105,8 @@ class ProximalAdagrad(AbstractRule[AdagradState]):
     ) -> tuple[Tensor, AdagradState]:
         squares = state["sum_of_squares"] + abs2(grad)
         step_size = over_root(self.learning_rate, squares)
-        param = _proximal(param - step_size * grad, step_size, self.l1, self.l2)
+        l1, l2 = _penalties(self, leaf)
+        param = _proximal(param - step_size * grad, step_size, l1, l2)
         return param, {"sum_of_squares": squares}
 
 
@@ -164,10 +165,18 @@ class FTRL(AbstractRule[FTRLState]):
         squares = state["sum_of_squares"] + abs2(grad)
         step_size = divide(self.learning_rate, self.beta + safe_sqrt(squares))
         unpenalized = param - step_size * (grad - state["penalty_grad"])
-        param = _proximal(unpenalized, step_size, self.l1, self.l2)
-        l1_grad = jnp.where(param == 0, divide(unpenalized, step_size), self.l1 * sign(param))
-        penalty_grad = jnp.where(step_size == 0, state["penalty_grad"], l1_grad + self.l2 * param)
+        l1, l2 = _penalties(self, leaf)
+        param = _proximal(unpenalized, step_size, l1, l2)
+        l1_grad = jnp.where(param == 0, divide(unpenalized, step_size), l1 * sign(param))
+        penalty_grad = jnp.where(step_size == 0, state["penalty_grad"], l1_grad + l2 * param)
         return param, {"sum_of_squares": squares, "penalty_grad": penalty_grad}
+
+
+def _penalties(rule: ProximalAdagrad | FTRL, leaf: Leaf) -> tuple[Scalar, Scalar]:
+    """`l1` and `l2`. Like weight decay, they spare an array that never gets a gradient."""
+    if leaf.decays:
+        return rule.l1, rule.l2
+    return jnp.zeros_like(rule.l1), jnp.zeros_like(rule.l2)
 
 
 def _proximal(x: Tensor, step_size: Array, l1: Scalar, l2: Scalar) -> Tensor:
