@@ -13,7 +13,7 @@ from tests.support import assert_close, quick_first
 
 # These mix rows in a preconditioner, or keep a sum over them.
 REFUSING = {"SOAP", "Shampoo", "Kron", "GaLore", "Prodigy", "DAdaptAdamW", "DoG", "DoWG"}
-REFUSING |= {"MoMo", "MoMoAdam"}
+REFUSING |= {"MoMo", "MoMoAdam", "Hyperball"}
 # These draw noise by position, or start again on any change, so the next step is another.
 UNREPEATABLE = {"Sophia", "BFGS"}
 QUICK = {"AdamW", "Shampoo", "GaLore", "NorMuon", "Adafactor"}
@@ -109,3 +109,13 @@ def test_a_users_slot_whose_axes_sizes_cannot_tell_is_refused():
     _, old = LeftStatistic().init(params).step(params, params)
     with pytest.raises(ValueError, match="LeftStatistic's state"):
         LeftStatistic().init(params, carry=Carry(old, rows={"params": [1, 0]}))
+
+
+def test_hyperball_does_not_stretch_the_rows_that_remain():
+    template, params = eqopt.Hyperball(eqopt.SGD(0.0)), jnp.ones((4, 2))
+    _, old = init(template, params).step(params, params)
+    rows, pruned = {"params": [0]}, params[:1]
+    with pytest.raises(ValueError, match="Hyperball's state"):
+        init(template, pruned, carry=Carry(old, rows=rows))
+    opt = init(template, pruned, carry=Carry(old, rows=rows, drop=True))
+    assert_close(opt.step(pruned, pruned)[0], pruned, 1e-6)

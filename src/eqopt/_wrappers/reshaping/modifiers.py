@@ -201,8 +201,11 @@ class Hyperball(AbstractModifier[Inner, Radius]):
     exact_slots = ("radius",)
 
     def init_leaf(self, param: Tensor, leaf: Leaf) -> Radius:
-        is_matrix = leaf.role in (Role.MATRIX, Role.OTHER) and leaf.axes.inputs
-        return {"radius": norm(param, leaf.axes.layer)} if is_matrix else {}
+        return {"radius": norm(param, leaf.axes.layer)} if _stays_on_a_sphere(leaf) else {}
+
+    def can_carry_rows(self, leaf: Leaf) -> bool:
+        # With the old radius, a matrix that has lost or gained rows would be rescaled as a whole.
+        return 0 in leaf.axes.stack or not _stays_on_a_sphere(leaf)
 
     def _modified(self, move: Move, state: Slots, leaf: Leaf) -> Move:
         if (radius := state.get("radius")) is None:
@@ -216,3 +219,7 @@ class Hyperball(AbstractModifier[Inner, Radius]):
             step=jnp.where(radius > 0, move.param - target, move.step),
             decay=jnp.where(radius > 0, 0, move.decay),
         )
+
+
+def _stays_on_a_sphere(leaf: Leaf) -> bool:
+    return leaf.role in (Role.MATRIX, Role.OTHER) and bool(leaf.axes.inputs)
