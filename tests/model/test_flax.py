@@ -243,3 +243,11 @@ def test_the_batch_statistics_of_linen_train_only_if_they_are_named():
         new, _ = eqopt.SGD(1.0).init(variables, trainable=trainable).step(ones, variables)
         assert new["params"]["bias"].tolist() == [-1, -1]
         assert new["batch_stats"]["mean"].tolist() == [mean, mean]
+
+
+@pytest.mark.parametrize("head", ["head", "head.*", lambda model: model["head"]])
+def test_a_shared_variable_is_picked_through_any_of_its_places(nnx, head):
+    shared = nnx.Param(jnp.ones(()))
+    model = {"body": {"w": shared}, "head": {"w": shared, "b": nnx.Param(jnp.ones(()))}}
+    assert set(eqopt.Adam(0.1).init(model, trainable=head).state["mu"]) == {"body.w", "head.b"}
+    assert not eqopt.Adam(0.1).init(model, frozen=head).state

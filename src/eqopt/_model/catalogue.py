@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -30,12 +30,20 @@ _USE_A_TRACE = "init(model, trace=lambda m: loss_fn(m, batch))"
 
 
 class Catalogue:
-    """The floating-point arrays of a model, for selectors to pick from."""
+    """The floating-point arrays of a model, for selectors to pick from.
 
-    def __init__(self, model: Flat, candidates: dict[str, Parameter]):
+    A Flax `Variable` that is in several places is picked through any of them. `aliases` has its
+    first name under each later name.
+    """
+
+    def __init__(self, model: Flat, candidates: dict[str, Parameter], aliases: Mapping[str, str]):
         self.model = model
         self.candidates = candidates
-        self._sites = {site.name: site for site in model.structure.sites if site.name in candidates}
+        self._aliases = aliases
+        self._sites = {}
+        for site in model.structure.sites:
+            if aliases.get(site.name, site.name) in candidates:
+                self._sites[site.name] = site
 
     def select(self, selector: Selector, label: str, required: bool = False) -> Selection:
         """The parameters that a selector picks.
@@ -46,7 +54,7 @@ class Catalogue:
             required: Whether even a class or a `Role` has to pick something.
         """
         checked = as_selector(selector, label)
-        names = frozenset(self._match(checked, label))
+        names = frozenset(self._aliases.get(name, name) for name in self._match(checked, label))
         roles = _roles_in(checked)
         may_be_empty = _may_be_empty(checked)
         if not names:
@@ -117,7 +125,7 @@ class Catalogue:
             own = [flags[keys] for keys in _prefixes(site) if keys in flags]
             if any(own):
                 picked.add(name)
-            elif not own and site.use is Use.PARAMETER:
+            elif not own and site.use is Use.PARAMETER and name not in self._aliases:
                 misfits.append(name)
         if not misfits:
             return picked
@@ -136,7 +144,7 @@ class Catalogue:
             picked = function(self.model.rebuild(markers))
             if all(isinstance(leaf, _Marker) for leaf in jax.tree.leaves(picked)):
                 names = {marker.name for site, marker in Flat(picked) if _is_meant(site)}
-                return names & self.candidates.keys()
+                return names & self._sites.keys()
         return None
 
     def _mask_from(self, function: Callable[[Any], Any], label: str) -> Mask:

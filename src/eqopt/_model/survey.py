@@ -50,24 +50,28 @@ def survey(model: Flat, declared: Declarations) -> tuple[Layout, Catalogue]:
         layout = Layout(traced, traced, frozenset(), frozenset(), aliases)
         for name, reading in read_trace(declared.trace, model, layout).items():
             found[name] = _as_traced(found[name], reading, sites[name].owner)
-    found = _as_declared(found, by_layers, Catalogue(model, found), declared)
+    found = _as_declared(found, by_layers, Catalogue(model, found, aliases), declared)
 
-    parameters = _with_frozen_marked(model, found, usual, declared)
-    return _layout(model, parameters, sites, aliases), Catalogue(model, parameters)
+    parameters = _with_frozen_marked(model, found, aliases, usual, declared)
+    return _layout(model, parameters, sites, aliases), Catalogue(model, parameters, aliases)
 
 
 def _with_frozen_marked(
-    model: Flat, found: dict[str, Parameter], usual: Set[str], declared: Declarations
+    model: Flat,
+    found: dict[str, Parameter],
+    aliases: dict[str, str],
+    usual: Set[str],
+    declared: Declarations,
 ) -> dict[str, Parameter]:
     """The `usual` parameters and any others that `trainable=` names, with `frozen` filled in."""
     trainable = usual - _linen_statistics(model)
     if declared.trainable is not None:
-        catalogue = Catalogue(model, found)
+        catalogue = Catalogue(model, found, aliases)
         trainable = catalogue.select(declared.trainable, "trainable", required=bool(usual))
     parameters = {name: x for name, x in found.items() if name in usual or name in trainable}
     if not parameters:
         check_nothing_was_meant_to_train(model)
-    frozen = Catalogue(model, parameters).select(declared.frozen, "frozen")
+    frozen = Catalogue(model, parameters, aliases).select(declared.frozen, "frozen")
     for name, parameter in parameters.items():
         if name in frozen or name not in trainable or parameter.is_locked:
             parameters[name] = parameter._replace(frozen=True)

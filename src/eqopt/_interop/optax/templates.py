@@ -82,7 +82,7 @@ def check_selectors(state: Component, template: Component, params: Flat) -> None
     paths = {site.path for site, _ in params}
     if any(parameter.path not in paths for parameter in parameters.values()):
         return  # this is another model, which the step will report
-    catalogue = Catalogue(params, parameters)
+    catalogue = Catalogue(params, parameters, setup_of(state).layout.aliases)
     for (label, selector), (_, picked) in pairs:
         if _goes_by_name(selector) and set(catalogue.select(selector, label)) != set(picked):
             raise _other_template(state, template)

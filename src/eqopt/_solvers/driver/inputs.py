@@ -107,7 +107,8 @@ def read_bounds(bounds: BoundsLike, model: Flat, layout: Layout) -> dict[str, In
             )
         lower, upper = pair
         given = Interval(_as_array(lower, if_none=-np.inf), _as_array(upper, if_none=np.inf))
-        for name in Catalogue(model, layout.parameters).select(selector, "bounds", required=True):
+        catalogue = Catalogue(model, layout.parameters, layout.aliases)
+        for name in catalogue.select(selector, "bounds", required=True):
             intervals[name] = _intersection(intervals[name], given) if name in intervals else given
 
     start = layout.read(model)
