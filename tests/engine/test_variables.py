@@ -133,3 +133,19 @@ def test_a_batch_that_a_guard_skips_leaves_the_statistics_finite():
         model, opt = step(model, opt, jnp.array([[first], [6.0]]))
     assert opt.skipped == 1
     assert (model.mean[0], model.var[0]) == (0.5 * 4, 0.5 * 1 + 0.5 * 4)
+
+
+def test_an_nnx_optimizer_resumes_from_a_checkpoint(tmp_path):
+    def build(learning_rate):
+        model, tx = Noisy(None), eqopt.to_optax(eqopt.SGD(learning_rate, momentum=0.5))
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model.scale[...])(model))
+        return model, optimizer
+
+    eqopt.save(tmp_path / "run", step(*build(1.0)))
+    model, _ = step(*eqopt.load(tmp_path / "run", build(1.0)))
+    assert model.scale[...] == 1 - 1 - 1.5
+    with pytest.raises(TypeError, match="other hyperparameters"):
+        eqopt.load(tmp_path / "run", build(2.0))

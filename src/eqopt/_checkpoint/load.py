@@ -18,7 +18,7 @@ from .description import Description, describe
 from .entries import setting_entries
 from .plain import loaded_values
 from .restore import restored
-from .trees import Place, is_optimizer, places_of
+from .trees import Place, boxed_like, is_optimizer, places_of, unboxed
 
 _Section = Literal["classes", "options", "parameters", "axes"]
 
@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
     saved, header = file.read(file.local_path(path), lambda key: not is_skipped(key))
     described = {name: x for name, x in header.optimizers.items() if not is_skipped(name)}
     places = _named_as_in_file(places, saved.keys() | described.keys())
-    optimizers = {name: x for name, (_, x) in places.items() if is_optimizer(x)}
+    optimizers = {name: unboxed(x) for name, (_, x) in places.items() if is_optimizer(x)}
 
     # The classes come first, since any other difference follows from theirs.
     comparison = _Comparison(path, described, optimizers, header.version)
@@ -77,7 +77,8 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
 
     for name, optimizer in optimizers.items():
         in_file = _SavedOptimizer(path, header.version, described[name], own_arrays[name])
-        loaded[name] = in_file.restored_into(optimizer, hyperparameters)
+        optimizer = in_file.restored_into(optimizer, hyperparameters)
+        loaded[name] = boxed_like(places[name].value, optimizer)
     # This comes last, since a mismatch of the slots gives a better message: it names parameters.
     comparison.require_same("parameters", _BUILD_ALIKE)
     comparison.require_same("axes", _DECLARE_AXES)

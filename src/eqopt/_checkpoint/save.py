@@ -17,7 +17,7 @@ from . import file
 from .description import describe
 from .edits import hashes_of
 from .entries import entries
-from .trees import is_optimizer, is_plain_list, is_text, places_of
+from .trees import is_optimizer, is_plain_list, is_text, places_of, unboxed
 
 # These usually hold the progress of a run, so taking them from `like` would silently lose it.
 _WHAT_TO_SAVE_INSTEAD = {
@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
         ```
     """
     places, _ = places_of(tree)
-    optimizers = {name: x for name, (_, x) in places.items() if is_optimizer(x)}
+    optimizers = {name: unboxed(x) for name, (_, x) in places.items() if is_optimizer(x)}
     others = {name: x for name, (_, x) in places.items() if name not in optimizers}
     _check_no_lost_state(others)
     check_no_hidden_arrays(others, "saved")

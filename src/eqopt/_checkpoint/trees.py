@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import KeyPath
 
+from .._model.libraries import is_variable
 from .._model.paths import unique_names
-from .._protocol.component import Component, is_initialised
+from .._protocol.component import AnyComponent, Component, is_initialised
 
 
 class Place(NamedTuple):
@@ -27,6 +28,26 @@ def places_of(tree: Any) -> tuple[dict[str, Place], Any]:
     found, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_value)
     names = unique_names([path for path, _ in found], root="root")
     return {name: Place(*place) for name, place in zip(names, found, strict=True)}, treedef
+
+
+def unboxed(optimizer: AnyComponent) -> AnyComponent:
+    """An optimizer without the `Variable` that `nnx.Optimizer` puts around each of its arrays."""
+
+    def content(node: Any) -> Any:
+        return jax.tree.leaves(node)[0] if is_variable(node) else node
+
+    return jax.tree.map(content, optimizer, is_leaf=is_variable)
+
+
+def boxed_like(like: AnyComponent, optimizer: AnyComponent) -> AnyComponent:
+    """Undo `unboxed`, with the boxes of `like`."""
+    if not any(map(is_variable, jax.tree.leaves(like, is_leaf=is_variable))):
+        return optimizer
+
+    def boxed(box: Any, array: Any) -> Any:
+        return jax.tree.structure(box).unflatten([array])
+
+    return jax.tree.map(boxed, like, optimizer, is_leaf=is_variable)
 
 
 def is_optimizer(x: object) -> bool:
