@@ -552,3 +552,14 @@ def test_a_loop_over_examples_may_give_all_of_them_the_same_noise():
         return jnp.mean(jax.lax.map(lambda row: row * jax.random.normal(jax.random.key(0)), x))
 
     assert_close(microbatched(loss, 4)(W, X), loss(W, X), 1e-6)
+
+
+def test_single_examples_are_not_broadcast_against_labels_that_were_not_cut():
+    with pytest.raises(TypeError, match="labels that it closes over"):
+        microbatched(lambda w, x: mean_error(w, x, Y), 1)(W, X)
+
+
+def test_the_arrays_of_pandas_are_cut_too():
+    pandas = pytest.importorskip("pandas")
+    loss = microbatched(lambda w, x, y: mean_error(w, x, jnp.asarray(y)), 4)
+    assert_close(loss(W, X, pandas.DataFrame(Y)), mean_error(W, X, Y), 1e-6)

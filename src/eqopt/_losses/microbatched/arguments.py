@@ -110,8 +110,19 @@ def _is_text(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
 
 
+def _is_foreign_array(x: object) -> bool:
+    return hasattr(type(x), "__array__") and not is_array(x) and not is_state_variable(x)
+
+
 def _with_lists_as_arrays(leaves: list[Any], axes: list[Any]) -> list[Any]:
-    """A list with an item for each example is a part of the batch. Any other list is shared."""
+    """A list with an item for each example is a part of the batch. Any other list is shared.
+
+    Another library's array, such as a column of pandas, becomes one of NumPy's.
+    """
+    leaves = [
+        np.asarray(leaf) if axis is not None and _is_foreign_array(leaf) else leaf
+        for leaf, axis in zip(leaves, axes, strict=True)
+    ]
     lengths = set()
     for leaf, axis in zip(leaves, axes, strict=True):
         if is_array(leaf) and isinstance(axis, int) and -leaf.ndim <= axis < leaf.ndim:

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr
@@ -77,6 +78,8 @@ def microbatched(
             (run,) = arguments.cut(arguments.length)
             return trace(loss, run).jaxpr
 
+        if size == 1 and arguments.length > 2:
+            _check_nothing_is_broadcast(loss)
         check_noise(traces[0].jaxpr, whole_batch)
         outputs = accumulate(traces, runs, shares, is_weighted=weight is not None)
 
@@ -111,6 +114,22 @@ def _shares(
     weights = [lax.map(weigh, run.arrays) for run in runs]
     total = jnp.sum(jnp.concatenate(weights))
     return [divide(x, total) for x in weights]
+
+
+def _check_nothing_is_broadcast(loss: Loss) -> None:
+    """One example would broadcast against data that was not cut with it. Two examples cannot."""
+
+    def trace_two_examples() -> None:
+        trace(loss, loss.arguments.cut(2)[0])
+
+    try:
+        jax.eval_shape(trace_two_examples)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "The loss runs on one example but not on two, so it probably uses data of the whole "
+            "batch that microbatched cannot cut, such as labels that it closes over. Pass all of "
+            "the batch as arrays after the model."
+        ) from error
 
 
 def _check_arguments(loss_fn: Any, size: Any, weight: Any) -> None:
