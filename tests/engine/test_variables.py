@@ -97,16 +97,27 @@ def test_keys_that_are_passed_as_an_argument_move_on(size, has_state):
     assert_close(jnp.concatenate(drawn), draws(4), 1e-6)
 
 
-@pytest.mark.parametrize("box", [jnp.asarray, nnx.BatchStat], ids=["bare", "variable"])
-def test_an_assignment_that_would_be_lost_is_refused(box):
+def test_a_variable_that_the_loss_replaces_is_refused():
     def counting(model):
-        model.calls = box(model.calls[...] + 1)
+        model.calls = nnx.BatchStat(model.calls[...] + 1)
         return model.scale[...]
 
     model = Noisy(None)
-    model.calls = box(jnp.zeros(()))
+    model.calls = nnx.BatchStat(jnp.zeros(()))
     with pytest.raises(TypeError, match=r"self\.calls\[\.\.\.\] = value"):
         eqopt.SGD(0.1).init(model).descend(counting, model)
+
+
+def test_a_bare_array_is_kept_whether_the_loss_or_a_flax_transform_assigns_it():
+    @nnx.remat
+    def counting(model):
+        model.calls += 1
+        return model.scale * model.constant
+
+    model = Noisy(None)
+    model.calls, model.constant = jnp.zeros(()), jnp.array(3.0)
+    model, _, _ = eqopt.SGD(1.0).init(model).descend(counting, model)
+    assert (model.calls, model.constant, model.scale[...]) == (1, 3, -2)
 
 
 def test_load_shares_the_variables_that_like_shares(tmp_path):

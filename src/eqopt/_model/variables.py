@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._math import Tree, is_array
 from .libraries import is_flax_state, is_variable
-from .paths import Flat, Structure, Use
+from .paths import Flat, Structure, Use, dotted
 
 Variable: TypeAlias = Any
 """A `flax.nnx.Variable`. eqopt does not import Flax."""
@@ -62,9 +63,9 @@ class StateVariables:
         """
         copies = jax.tree.map(lambda x: x, list(variables))
         arguments = self.write(arguments, copies)
-        nodes, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
+        nodes = jax.tree.leaves_with_path(arguments, is_variable)
         result = function(*arguments)
-        _check_no_state_was_replaced(nodes, structure, arguments)
+        _check_no_variable_was_replaced(nodes, jax.tree.leaves_with_path(arguments, is_variable))
         updated = {}
         for number, copy in enumerate(copies):
             before, after = jax.tree.leaves(variables[number]), jax.tree.leaves(copy)
@@ -108,20 +109,28 @@ def _state_positions(model: Structure) -> list[int]:
     return [position for position, site in sites if site.box is not None and site.use is Use.STATE]
 
 
-def _check_no_state_was_replaced(nodes: list[Any], structure: Any, arguments: tuple) -> None:
-    """Refuse `self.count = ...` in a loss. `nodes` are what `arguments` held before the call."""
-    still_held = set(map(id, jax.tree.leaves(arguments, is_leaf=is_variable)))
-    if still_held.issuperset(map(id, nodes)):
-        return
-    before = structure.unflatten([None if id(node) in still_held else node for node in nodes])
-    places_now = Flat(arguments).structure.positions
-    for site, leaf in Flat(before):
-        if site.use is Use.STATE and is_array(leaf) and site.path in places_now:
-            field = site.keys[-1]
+def assigned_arrays(before: Flat, after: Flat) -> dict[str, Any]:
+    """The new values, by path, of the arrays that NNX modules hold outside any variable."""
+    assigned = {}
+    for site, leaf in after:
+        position = before.structure.positions.get(site.path)
+        is_bare = site.use is Use.STATE and site.box is None and is_array(leaf)
+        if is_bare and position is not None and leaf is not before.leaves[position]:
+            assigned[site.path] = leaf
+    return assigned
+
+
+def _check_no_variable_was_replaced(
+    before: list[tuple[KeyPath, Any]], after: list[tuple[KeyPath, Any]]
+) -> None:
+    """Refuse `self.count = nnx.Variable(...)` in a loss. Each list has the nodes of a tree."""
+    now = dict(after)
+    for path, node in before:
+        if is_state_variable(node) and now.get(path, node) is not node:
+            field = dotted(path[-1:])
             raise TypeError(
-                f"The loss assigns to the attribute {field} of an NNX module, and the new value "
-                "would be lost. Make it an nnx.Variable in __init__, and update that in place, "
-                f"with self.{field}[...] = value."
+                f"The loss replaces the variable {field} of an NNX module, and the new one would "
+                f"be lost. Update it in place, with self.{field}[...] = value."
             )
 
 

@@ -10,7 +10,7 @@ from ..._math import Named, is_inexact_array, is_traced
 from ..._math.row_gradients import Rows, with_row_gradients
 from ..._model.libraries import with_sharing
 from ..._model.paths import Flat
-from ..._model.variables import StateVariables, Variable, is_flax_model
+from ..._model.variables import StateVariables, Variable, assigned_arrays, is_flax_model
 from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
@@ -57,10 +57,10 @@ def descend(
     else:
         value, aux, grads, rows = _given_gradient(optimizer, known, call.has_aux)
     if stateful_loss is not None and known is None:
-        aux, updated = aux
+        aux, updated, assigned = aux
         if having(optimizer, "guards"):
             updated = stateful_loss.only_finite(updated)
-        model = Flat(stateful_loss.keep(updated))
+        model = Flat(stateful_loss.keep(updated, assigned))
 
     optimizer = sharding.following(optimizer, named)
     options = StepOptions(model.structure, is_scaled=known is None, is_eager=not is_traced(start))
@@ -94,7 +94,10 @@ def _given_gradient(optimizer: Component, known: tuple[Any, Any], has_aux: bool)
 
 
 class _StatefulLoss:
-    """The loss of a Flax NNX model. It returns `(loss, (aux, the variables that it updated))`."""
+    """The loss of a Flax NNX model.
+
+    It returns `(loss, (aux, the variables that it updated, the bare arrays that it assigned))`.
+    """
 
     def __init__(self, call: LossCall, model: PyTree):
         self._call = call
@@ -103,12 +106,14 @@ class _StatefulLoss:
 
     def __call__(self, model: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         def loss(model: PyTree, args: tuple, kwargs: dict) -> tuple[Any, Any]:
-            return with_aux(self._call.loss_fn(model, *args, **kwargs), self._call.has_aux)
+            before = Flat(model)
+            returned = with_aux(self._call.loss_fn(model, *args, **kwargs), self._call.has_aux)
+            return returned, assigned_arrays(before, Flat(model))
 
         arguments = model, args, kwargs
         current = self._variables.read(arguments)
-        (value, aux), updated = self._variables.call_on_copies(loss, arguments, current)
-        return value, (aux, updated)
+        ((value, aux), assigned), updated = self._variables.call_on_copies(loss, arguments, current)
+        return value, (aux, updated, assigned)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._call.loss_fn, name)  # such as the residuals of a LeastSquares
@@ -122,10 +127,11 @@ class _StatefulLoss:
         originals = self._variables.originals
         return {n: jax.tree.map(if_finite, new, originals[n]) for n, new in updated.items()}
 
-    def keep(self, updated: dict[int, Variable]) -> PyTree:
+    def keep(self, updated: dict[int, Variable], assigned: dict[str, Array]) -> PyTree:
         """Return the updated model, and update the loss's other arguments in place."""
         args, kwargs = self._call.args, self._call.kwargs
         self._variables.update_in_place((args, kwargs), updated)
         latest = [updated.get(number, x) for number, x in enumerate(self._variables.originals)]
-        model, _, _ = self._variables.write((self._model, args, kwargs), latest)
+        model = Flat(self._model).rebuild(assigned) if assigned else self._model
+        model, _, _ = self._variables.write((model, args, kwargs), latest)
         return model
