@@ -563,3 +563,17 @@ def test_the_arrays_of_pandas_are_cut_too():
     pandas = pytest.importorskip("pandas")
     loss = microbatched(lambda w, x, y: mean_error(w, x, jnp.asarray(y)), 4)
     assert_close(loss(W, X, pandas.DataFrame(Y)), mean_error(W, X, Y), 1e-6)
+
+
+def test_a_loss_may_use_the_transforms_of_flax_and_counts_a_shared_weight_once(lenient):
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+    @nnx.remat
+    def loss(model, x):
+        penalty = sum(jax.tree.leaves(nnx.state(model)))
+        return model.second * jnp.mean(x) + penalty
+
+    weight = nnx.Param(jnp.ones(()))
+    model = nnx.Dict(first=weight, second=weight)
+    new, _, _ = eqopt.SGD(1.0).init(model).descend(microbatched(loss, 4), model, X)
+    assert_close(new.first[...], 1 - (X.mean() + 1), 1e-5)

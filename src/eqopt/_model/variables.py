@@ -15,7 +15,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._math import Tree, is_array
-from .libraries import is_flax_state, is_variable
+from .libraries import is_flax_state, is_variable, shared_variables, with_sharing
 from .paths import Flat, Structure, Use, dotted
 
 Variable: TypeAlias = Any
@@ -107,6 +107,19 @@ def _state_positions(model: Structure) -> list[int]:
     """The positions of the leaves that are held in state variables."""
     sites = enumerate(model.sites)
     return [position for position, site in sites if site.box is not None and site.use is Use.STATE]
+
+
+def map_keeping_shared(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """As `jax.tree.map`, but a variable that is in several places stays one variable."""
+    mapped, shared = jax.tree.map(function, tree), shared_variables(tree)
+    return with_sharing(mapped, shared) if shared else mapped
+
+
+def with_new_variables(tree: Tree) -> Tree:
+    """A copy that the current trace may write to, as Flax's transforms do even to a `Param`."""
+    if not any(map(is_variable, jax.tree.leaves(tree, is_leaf=is_variable))):
+        return tree
+    return map_keeping_shared(lambda x: x, tree)
 
 
 def assigned_arrays(before: Flat, after: Flat) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree
 from ..._engine.step.objective import with_aux
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
-from ..._model.variables import StateVariables
+from ..._model.variables import StateVariables, map_keeping_shared, with_new_variables
 from .arguments import Arguments, Run, is_state
 
 
@@ -87,7 +87,8 @@ class Loss(NamedTuple):
         def call(model: PyTree, args: tuple, kwargs: dict) -> Any:
             return self.function(model, *args, **kwargs)
 
-        return self.variables.call_on_copies(call, (self.model, args, kwargs), variables)
+        arguments = with_new_variables((self.model, args, kwargs))
+        return self.variables.call_on_copies(call, arguments, variables)
 
     def outline(self) -> Any:
         """What it would return for the whole batch, with shapes in place of arrays."""
@@ -108,7 +109,9 @@ def trace(loss: Loss, run: Run) -> Trace:
     # that it varies across devices, as the loss does. That must not change any output's type.
     types = [x.aval for x in found.jaxpr.outvars]
     loss_type = types[0]
-    varying = jax.tree.map(lambda x: varying_like(x, loss_type) if is_traced(x) else x, loss.model)
+    varying = map_keeping_shared(
+        lambda x: varying_like(x, loss_type) if is_traced(x) else x, loss.model
+    )
     if any(map(operator.is_not, jax.tree.leaves(varying), jax.tree.leaves(loss.model))):
         again = _record(loss._replace(model=varying), example)
         if [x.aval for x in again.jaxpr.outvars] == types:
