@@ -251,3 +251,10 @@ def test_a_shared_variable_is_picked_through_any_of_its_places(nnx, head):
     model = {"body": {"w": shared}, "head": {"w": shared, "b": nnx.Param(jnp.ones(()))}}
     assert set(eqopt.Adam(0.1).init(model, trainable=head).state["mu"]) == {"body.w", "head.b"}
     assert not eqopt.Adam(0.1).init(model, frozen=head).state
+
+
+def test_state_from_a_run_that_trained_the_batch_statistics_still_loads():
+    variables = {"params": {"w": jnp.ones(2)}, "batch_stats": {"mean": jnp.ones(2)}}
+    _, old = eqopt.Adam(0.1).init(variables, trainable="*").step(variables, variables)
+    with pytest.warns(UserWarning, match="batch_stats.mean"):
+        assert eqopt.Adam(0.1).init(variables).load_state_dict(old.state_dict()).count == 1

@@ -21,6 +21,7 @@ from .._engine.leaves import axes_behind_slots, leaf_of
 from .._engine.step.context import StepContext
 from .._math import some
 from .._model.axes import Axes, Role
+from .._model.libraries import linen_statistics
 from .._model.parameter import Parameter, Source
 from .._protocol.component import Component, setup_of
 from .._protocol.hooks import overrides
@@ -93,7 +94,8 @@ def _no_longer_trained(like: Component) -> frozenset[str]:
     """The arrays that an earlier release may have taken for trainable parameters."""
     layout = setup_of(like).layout
     locked = {name for name, parameter in layout.parameters.items() if parameter.is_locked}
-    return layout.passive.union(locked, layout.aliases)
+    statistics = linen_statistics(layout.parameters) & layout.untrained.keys()
+    return layout.passive.union(locked, layout.aliases, statistics)
 
 
 def _accept_between(saved: dict[str, str], least: dict[str, str], most: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """Recognise the objects of Flax and paramax by their class names, without importing either."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import jax.tree_util as jtu
@@ -51,3 +51,14 @@ def with_sharing(tree: PyTree, shared: Mapping[str, str]) -> PyTree:
     pairs, treedef = jax.tree.flatten_with_path(tree, is_variable)
     nodes = {jtu.keystr(keys): node for keys, node in pairs}
     return treedef.unflatten([nodes.get(shared.get(path, path), x) for path, x in nodes.items()])
+
+
+def linen_statistics(names: Collection[str]) -> set[str]:
+    """The names under `batch_stats`, in a dict of Flax linen's that also has `params`."""
+
+    def holder_of(key: str, name: str) -> str | None:
+        before, found, _ = f".{name}".partition(f".{key}.")
+        return before if found else None
+
+    holders = {holder_of("params", name) for name in names} - {None}
+    return {name for name in names if holder_of("batch_stats", name) in holders}

@@ -64,7 +64,7 @@ def _with_frozen_marked(
     declared: Declarations,
 ) -> dict[str, Parameter]:
     """The `usual` parameters and any others that `trainable=` names, with `frozen` filled in."""
-    trainable = usual - _linen_statistics(model)
+    trainable = usual - libraries.linen_statistics(usual)
     if declared.trainable is not None:
         catalogue = Catalogue(model, found, aliases)
         trainable = catalogue.select(declared.trainable, "trainable", required=bool(usual))
@@ -76,17 +76,6 @@ def _with_frozen_marked(
         if name in frozen or name not in trainable or parameter.is_locked:
             parameters[name] = parameter._replace(frozen=True)
     return parameters
-
-
-def _linen_statistics(model: Flat) -> set[str]:
-    """The arrays under `batch_stats`, in a dict of Flax linen's that also has `params`."""
-    sites = model.structure.sites
-    holders = {site.keys[: site.keys.index("params")] for site in sites if "params" in site.keys}
-    found = set()
-    for site in sites:
-        if "batch_stats" in site.keys and site.keys[: site.keys.index("batch_stats")] in holders:
-            found.add(site.name)
-    return found
 
 
 def _layout(
