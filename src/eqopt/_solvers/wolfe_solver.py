@@ -116,7 +116,7 @@ class AbstractWolfeSolver(AbstractLineSearch, AbstractTreeRule[State], Generic[S
 
     @abc.abstractmethod
     def direction(self, grads: Named, params: Named, ctx: Context) -> Named:
-        """A direction in which the loss falls. `grads` is zero where a bound holds an entry."""
+        """A direction in which the loss falls. `grads` is zero for entries held at a bound."""
 
     def learn(self, step: LineStep, ctx: Context) -> Self:
         """A copy updated from one step. `history_length` does not yet count that step."""

@@ -36,10 +36,10 @@ class Constrained(AbstractConstrained[Inner]):
     last time, the weights $\rho$ also grow tenfold. The first $\rho_j$ is `penalty` times
     $|\nabla f| / |\nabla c_j|^2$, so the units of the loss and of the constraints do not matter.
 
-    `inner` may be a solver, also one with bounds from `Projected`. It may also be an optimizer
-    such as `Adam`, whose step is then shortened where it would overshoot a constraint. Use
-    `descend` in place of `step`. If the constraints take arguments, give `init` examples of them,
-    as in `init(params, args=(batch,))`.
+    `inner` may be a solver such as `LBFGS`, with or without bounds from `Projected`. It may also be
+    an optimizer such as `Adam`, whose step is then shortened where it would overshoot a constraint.
+    Use `descend` in place of `step`. If the constraints take arguments, give `init` examples of
+    them, as in `init(params, args=(batch,))`.
 
     `opt.multipliers` is the pair of the Lagrange multipliers of `equal` and of `at_most`, each
     shaped like its constraint. `metrics()` adds `violation`, the largest violation of a constraint

@@ -17,7 +17,7 @@ Constraint = Callable[..., PyTree]
 
 
 class AbstractConstrained(AbstractSolver, AbstractWrapper[Inner]):
-    """The base class for writing a method for constraints of your own, such as `Constrained`.
+    """The base class of methods for constrained minimisation, such as `Constrained`.
 
     `minimize` uses these methods to require a feasible point before it reports convergence, and to
     differentiate the constrained minimum. In them, `values` is one real vector that holds all that

@@ -65,7 +65,7 @@ def minimize(
         loss_fn: A function `loss_fn(params, *args)` that returns a real scalar.
         params: The model to start from, unfiltered. It is first projected onto any constraint sets
             that the optimizer has.
-        args: Passed on to `loss_fn`, and to the constraints of `Constrained`.
+        args: Further arguments of `loss_fn`, and of the constraints of `Constrained`.
         bounds: `{selector: (lower, upper)}`, where `None` means no bound on that side. The start
             must be within them.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. For a `LeastSquares`, pass `has_aux` to

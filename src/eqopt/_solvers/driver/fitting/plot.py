@@ -21,7 +21,7 @@ def figure(data: Data, curve: Callable[[Any], Any], band: Callable[[Any], Any]) 
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
-        raise ImportError("Fit.plot needs matplotlib: pip install 'eqopt[plot]'.") from error
+        raise ImportError("Fit.plot needs matplotlib: pip install matplotlib.") from error
 
     y = np.asarray(data.y).ravel()
     sigma = None if data.sigma is None else np.broadcast_to(data.sigma, data.y.shape).ravel()

@@ -36,7 +36,7 @@ class Fit(eqx.Module, Generic[Tree]):
     """What `fit` returns. `print` it for a report. Under `vmap`, each array has a batch axis.
 
     Attributes:
-        params: The best fit, shaped like the start.
+        params: The best fit, with the structure of `start`.
         stderr: The standard errors, shaped like `params`. The error is 0 for a frozen parameter,
             NaN for one at a bound, and inf for one that the data cannot determine. For a complex
             parameter it holds the errors of the real and imaginary parts. The errors are NaN if the

@@ -50,8 +50,9 @@ def uncertainty(
     the covariance is the inverse of its Hessian. It works under jit and `vmap`, and can be
     differentiated.
 
-    Each parameter may differ from the minimum by its standard error, or by rounding to three
-    digits. A few Newton steps then find the exact minimum, and the errors are computed there.
+    The parameters need not be exactly at the minimum. Each may be off by up to its standard error,
+    or be rounded to three digits. A few Newton steps then find the exact minimum, and the errors
+    are computed there.
 
     Args:
         loss_fn: The loss, as for `minimize`.
