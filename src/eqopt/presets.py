@@ -78,9 +78,9 @@ def transformer(
         groups = Groups(hidden=hidden, rest=adam())
     else:
         rest = ScaleRates(adam(exclude=Role.EMBEDDING), {Role.EMBEDDING: 3})
-        heads = head, Where(_is_tied)
         if head is Role.HEAD:
-            heads = IfAny(heads)  # a model that consists only of tables has no head
+            head = IfAny(head)  # a model that consists only of tables has no head
+        heads = head, IfAny(Where(_is_tied))
         groups = Groups(head=(heads, adam()), hidden=hidden, rest=rest)
     return Chain(ClipByGlobalNorm(1.0), groups)
 

@@ -120,6 +120,30 @@ def test_a_bare_array_is_kept_whether_the_loss_or_a_flax_transform_assigns_it():
     assert (model.calls, model.constant, model.scale[...]) == (1, 3, -2)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: f,
+        nnx.remat,
+        nnx.jit,
+        lambda f: lambda model, x: nnx.vmap(f, in_axes=(None, 0))(model, x).mean(),
+    ],
+)
+def test_microbatched_refuses_to_lose_a_bare_array_that_the_loss_changes(transform):
+    def reading(model, x):
+        return model.scale * model.constant * x.mean()
+
+    def counting(model, x):
+        model.calls += 1
+        return reading(model, x)
+
+    model, x = Noisy(None), jnp.arange(4.0)
+    model.calls, model.constant = jnp.zeros(()), jnp.array(3.0)
+    assert eqopt.microbatched(transform(reading), 2)(model, x) == 4.5
+    with pytest.raises(TypeError, match=r"plain attributes.*\n  calls\nHold"):
+        eqopt.microbatched(transform(counting), 2)(model, x)
+
+
 def test_load_shares_the_variables_that_like_shares(tmp_path):
     def build():
         rngs = nnx.Rngs(0)

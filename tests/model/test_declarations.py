@@ -104,7 +104,9 @@ def test_where_picks_by_what_init_found_out():
     model = {"stacked": jnp.ones((3, 4)), "w": jnp.ones((3, 4)), "b": jnp.ones(4)}
     stacked = eqopt.Where(lambda parameter: bool(parameter.axes.stack))
     assert frozen_names(model, axes={"stacked": "stack out"}, frozen=stacked) == {"stacked"}
-    assert frozen_names(model, frozen=("b", stacked)) == {"b"}
+    assert frozen_names(model, frozen=("b", eqopt.IfAny(stacked))) == {"b"}
+    with pytest.raises(ValueError, match="matches no parameter"):
+        frozen_names(model, frozen=("b", stacked))
     with pytest.raises(TypeError, match="function of a Parameter"):
         eqopt.Where("w")
 

@@ -137,3 +137,9 @@ def test_proximal_gradient_finds_the_minimum_on_a_ball():
 def test_bad_input(message, call):
     with pytest.raises(TypeError, match=message):
         call(jnp.ones(2))
+
+
+def test_a_penalty_on_an_if_any_that_picks_nothing_penalises_nothing():
+    opt = eqopt.ProximalGradient(eqopt.projections.L1(1.0), on=eqopt.IfAny("missing"))
+    result = eqopt.minimize(opt, lambda x: jnp.sum((x - 2) ** 2), jnp.zeros(2))
+    assert_close(result.params, jnp.full(2, 2.0), 1e-6)

@@ -81,7 +81,7 @@ class Catalogue:
             case Role():
                 return {name for name, x in self._parameters().items() if x.role is selector}
             case Where():
-                return {name for name, x in self._parameters().items() if selector.condition(x)}
+                names = {name for name, x in self._parameters().items() if selector.condition(x)}
             case type():
                 return {name for name, site in self._sites.items() if _lies_in(site, selector)}
             case str():

@@ -27,8 +27,8 @@ class Where:
 
     Example:
         ```python
-        stacked = eqopt.Where(lambda parameter: bool(parameter.axes.stack))
-        opt = eqopt.AdamW(1e-3, no_decay=stacked).init(model)
+        vectors = eqopt.Where(lambda parameter: len(parameter.shape) == 1)
+        opt = eqopt.AdamW(1e-3, no_decay=vectors).init(model)
         ```
     """
 
@@ -46,7 +46,7 @@ class Where:
 class IfAny:
     """A selector that may pick nothing, for a recipe that has to serve many models.
 
-    It is otherwise an error if a name or a function picks nothing, or if a group of `Groups` does.
+    It is otherwise an error if a name, a function, a `Where` or a group picks nothing.
     A `Role` that matches nothing is still an error if an undeclared array could have that role.
 
     Args:

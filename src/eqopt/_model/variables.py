@@ -122,7 +122,18 @@ def with_new_variables(tree: Tree) -> Tree:
     return map_keeping_shared(lambda x: x, tree)
 
 
-def assigned_arrays(before: Flat, after: Flat) -> dict[str, Any]:
+def recording_assignments(loss_fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict]]:
+    """A loss that also returns, by path, the arrays that it assigned in the model."""
+
+    def recording(model: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, dict]:
+        before = Flat(model)
+        returned = loss_fn(model, *args, **kwargs)
+        return returned, _assigned_arrays(before, Flat(model))
+
+    return recording
+
+
+def _assigned_arrays(before: Flat, after: Flat) -> dict[str, Any]:
     """The new values, by path, of the arrays that NNX modules hold outside any variable."""
     assigned = {}
     for site, leaf in after:

@@ -91,7 +91,9 @@ class ProximalGradient(AbstractLineSearch, AbstractTreeRule[ProximalGradientStat
         selected = self._names(ctx.parameters)
         selects_trainable = any(not ctx.parameters[name].frozen for name in selected)
         selects_only_other_groups = selects_trainable and not self._names(params)
-        if self.on is not None and (not self.on or selects_only_other_groups):
+        on: Any = self.on
+        must_select = on is not None and not on.may_be_empty
+        if must_select and (not on or selects_only_other_groups):
             raise ValueError(
                 "ProximalGradient's on= matches no parameter that it trains. Check the selector, "
                 "and within Groups, which group the parameters belong to."

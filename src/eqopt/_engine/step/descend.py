@@ -10,7 +10,7 @@ from ..._math import Named, is_inexact_array, is_traced
 from ..._math.row_gradients import Rows, with_row_gradients
 from ..._model.libraries import with_sharing
 from ..._model.paths import Flat
-from ..._model.variables import StateVariables, Variable, assigned_arrays, is_flax_model
+from ..._model.variables import StateVariables, Variable, is_flax_model, recording_assignments
 from ..._protocol.component import AnyComponent, Component, setup_of
 from ..._protocol.nesting import having
 from .. import sharding
@@ -106,9 +106,8 @@ class _StatefulLoss:
 
     def __call__(self, model: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         def loss(model: PyTree, args: tuple, kwargs: dict) -> tuple[Any, Any]:
-            before = Flat(model)
-            returned = with_aux(self._call.loss_fn(model, *args, **kwargs), self._call.has_aux)
-            return returned, assigned_arrays(before, Flat(model))
+            returned, assigned = recording_assignments(self._call.loss_fn)(model, *args, **kwargs)
+            return with_aux(returned, self._call.has_aux), assigned
 
         arguments = model, args, kwargs
         current = self._variables.read(arguments)

@@ -18,8 +18,14 @@ from jaxtyping import Array, PyTree
 from ..._engine.step.objective import with_aux
 from ..._math import Scalar, is_array, is_real, is_traced, show
 from ..._math.control import varying_like
-from ..._model.variables import StateVariables, map_keeping_shared, with_new_variables
+from ..._model.variables import (
+    StateVariables,
+    map_keeping_shared,
+    recording_assignments,
+    with_new_variables,
+)
 from .arguments import Arguments, Run, is_state
+from .assignments import check_assignments
 
 
 class LossOutputs(NamedTuple):
@@ -122,14 +128,24 @@ def trace(loss: Loss, run: Run) -> Trace:
 def _record(loss: Loss, example: list[Array]) -> Trace:
     arguments = loss.arguments
     first_states = [*arguments.states, *loss.variables.originals]
-    # Tracing finds these two, but only arrays can be returned from it.
+    # Tracing finds these three, but only arrays can be returned from it.
     layouts: list[Aux] = []
     updated_numbers: list[int] = []
+    assigned_paths: list[str] = []
+    recording = loss._replace(function=recording_assignments(loss.function))
+
+    def call(arrays: list[Array], states: list) -> tuple[tuple[Any, dict], dict[int, Any]]:
+        given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
+        return arguments.call(functools.partial(recording.on_copies, variables), arrays, given)
+
+    def assignments() -> dict[str, Any]:
+        (_, assigned), _ = call(example, first_states)
+        return assigned
 
     def on_microbatch(arrays: list[Array], states: list) -> LossOutputs:
         given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
-        call = functools.partial(loss.on_copies, variables)
-        returned, updated = arguments.call(call, arrays, given)
+        (returned, assigned), updated = call(arrays, states)
+        assigned_paths.extend(assigned)
         value, aux = with_aux(returned, loss.has_aux)
         _check_loss(value)
         layout, aux_arrays, replaced = _taken_apart(aux, arguments.states)
@@ -140,6 +156,8 @@ def _record(loss: Loss, example: list[Array]) -> Trace:
         return LossOutputs(jnp.asarray(value), aux_arrays, new_states)
 
     closed, outline = jax.make_jaxpr(on_microbatch, return_shape=True)(example, first_states)
+    if assigned_paths:
+        check_assignments(assignments)
     constants = list(closed.consts)
     return Trace(closed.jaxpr, constants, first_states, outline, layouts[0], updated_numbers)
 
