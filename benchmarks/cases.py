@@ -141,7 +141,7 @@ def whole_step():
 
     adamw = {"optax.adamw": timer(optax.adamw(1e-3))}
     peers = adamw | {"fuse=False": timer(eqopt.AdamW(1e-3), UNFUSED)}
-    yield from compare("Whole step, 100 leaves", timer(eqopt.AdamW(1e-3)), peers)
+    yield from compare("Whole step, 100 arrays", timer(eqopt.AdamW(1e-3)), peers)
     peers = adamw | {
         "optax.flatten(adamw)": timer(optax.flatten(optax.adamw(1e-3))),
         "optax.sgd, no state": timer(optax.sgd(1e-3)),
@@ -196,7 +196,7 @@ def large_rules():
     ours = large(eqopt.SkipNonFinite(eqopt.Chain(eqopt.ClipByGlobalNorm(1.0), eqopt.AdamW(1e-3))))
     theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     peers = {"the same in optax": large(optax.apply_if_finite(theirs, 10**9))}
-    yield from compare("AdamW update, clipped and guarded", ours, peers, rounds=15)
+    yield from compare("AdamW update, with clipping and NaN skips", ours, peers, rounds=15)
     ours, peers = large(eqopt.Adan(1e-3)), {"optax.adan": large(optax.adan(1e-3))}
     yield from compare("Adan update, 25M values", ours, peers, rounds=15)
     ours, peers = large(ThreeSlots(1e-3)), {"fuse=False": large(ThreeSlots(1e-3), UNFUSED)}
@@ -272,7 +272,7 @@ def accumulation():
 
     peers = {"optax.MultiSteps": timer(optax.MultiSteps(optax.adamw(1e-3), 8))}
     ours = timer(eqopt.MultiSteps(eqopt.AdamW(1e-3), 8))
-    yield from compare("Micro-step, k=8, 8M values", ours, peers)
+    yield from compare("Accumulating only, 8M values", ours, peers)
 
 
 def eager():
@@ -283,7 +283,7 @@ def eager():
         return looping(lambda *carry: update(grads, *carry), model, state, calls=calls)
 
     peers = {"optax.adamw": timer(optax.adamw(1e-3), 3)}
-    yield from compare("Outside jit, 72 leaves", timer(eqopt.AdamW(1e-3), 30), peers)
+    yield from compare("Outside jit, 72 arrays", timer(eqopt.AdamW(1e-3), 30), peers)
 
 
 def muon():
@@ -305,7 +305,7 @@ def compilation():
     yield from compare("First call, pack=True", packed, peers, rounds=3)
     for leaves, rounds in ((100, 5), (1000, 3)):
         ours, peers = timers(lambda x, n=leaves: update_alone(x, [(32, 32), (32,)] * (n // 2)))
-        yield from compare(f"Compile update, {leaves:,} leaves", ours, peers, rounds)
+        yield from compare(f"Compile update, {leaves:,} arrays", ours, peers, rounds)
 
 
 def starting():
@@ -315,10 +315,10 @@ def starting():
         "optax.adamw": from_nothing(optax.adamw(1e-3), shapes),
         "fuse=False": from_nothing(eqopt.AdamW(1e-3), shapes, Storage(pack=True, fuse=False)),
     }
-    yield from compare("init and first step, 1,000 leaves, pack=True", ours, peers, rounds=2)
+    yield from compare("init and first step, 1,000 arrays, pack=True", ours, peers, rounds=2)
     ours, theirs = (from_nothing(x, [(32, 32)] * 200) for x in (MUON, optax.contrib.muon(0.02)))
     peers = {"optax.contrib.muon": theirs}
-    yield from compare("init and first step, Muon, 200 leaves", ours, peers, rounds=2)
+    yield from compare("init and first step, Muon, 200 arrays", ours, peers, rounds=2)
 
 
 def guarded_compilation():
@@ -327,8 +327,8 @@ def guarded_compilation():
     few, many = (
         first_call(lambda n=n: update_alone(stack, [(32, 32), (32,)] * n)) for n in (50, 500)
     )
-    peers = {"itself, 1,000 leaves": many}
-    yield from compare("Compile guarded stack, 100 leaves", few, peers, rounds=2)
+    peers = {"itself, 1,000 arrays": many}
+    yield from compare("Compile nested wrappers, 100 arrays", few, peers, rounds=2)
 
 
 def huge_compilation():
@@ -336,7 +336,7 @@ def huge_compilation():
     ours, theirs = (
         first_call(lambda x=x: update_alone(x(1e-3), shapes)) for x in (eqopt.AdamW, optax.adamw)
     )
-    yield from compare("Compile update, 10,000 leaves", ours, {"optax.adamw": theirs}, rounds=1)
+    yield from compare("Compile update, 10,000 arrays", ours, {"optax.adamw": theirs}, rounds=1)
 
 
 def checks():
@@ -359,7 +359,7 @@ def checks():
 
     real = {name: x for name, x in vars(engine_checks).items() if name.startswith("check_")}
     peers = {"eqopt with no checks": timer(dict.fromkeys(real, lambda *_: None))}
-    yield from compare("Trace, 1,000 leaves", timer(real), peers, rounds=11)
+    yield from compare("Trace, 1,000 arrays", timer(real), peers, rounds=11)
 
 
 CASES = {

@@ -8,7 +8,7 @@ USES_LOSS: Refusals = {
 
 WHOLE_TREE: Refusals = {
     "whole_tree": (
-        "it takes one step for all parameters, so none has a learning rate of its own",
+        "it updates all parameters together, with one learning rate",
         "Use eqopt.Groups, or scale its learning_rate.",
     )
 }
