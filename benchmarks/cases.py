@@ -272,7 +272,7 @@ def accumulation():
 
     peers = {"optax.MultiSteps": timer(optax.MultiSteps(optax.adamw(1e-3), 8))}
     ours = timer(eqopt.MultiSteps(eqopt.AdamW(1e-3), 8))
-    yield from compare("Accumulating only, 8M values", ours, peers)
+    yield from compare("MultiSteps, 8M values", ours, peers)
 
 
 def eager():
