@@ -195,7 +195,8 @@ class AbstractOptimizer(AbstractStateful):
         """Return a table of how each parameter will be trained.
 
         It gives the parameter's shape, role and axes, its group and rule, the learning rate and
-        weight decay of the next update, and the bytes of its state.
+        weight decay of the next update, and the bytes of its state. `fused` says whether the
+        optional CPU kernel runs its update, which affects only the speed.
 
         Args:
             fold: In a model of over 40 parameters, merge repeated layers with the same entries into

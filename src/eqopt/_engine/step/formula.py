@@ -177,7 +177,7 @@ def _check(method: str, state_type: Any, array: Array, state: Slots, returned: A
     problems = [f"{_NAME}: {line}" for line in violations(state_type, array, new_state)]
     problems += differences(labelled(array, state), labelled(new_array, new_state))
     raise_if_any(
-        f"{method} returned something unlike what it took",
+        f"{method} returned arrays that do not match those it was given",
         problems,
         "Return the slots that init_leaf made, and keep every shape and dtype.",
         error=_BrokenFormulaError,

@@ -52,7 +52,7 @@ def checked_arrays(component: Component, hook: str, returned: object, like: Name
     has_names = returned.keys() == like.keys()
     if not has_names or not all(_is_alike(x, returned[name]) for name, x in like.items()):
         raise_if_any(
-            f"{method} returned something unlike what it took",
+            f"{method} returned arrays that do not match those it was given",
             differences(like, returned, same_kind),
             "Return an array of the same shape for each name.",
         )
