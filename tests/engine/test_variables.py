@@ -157,6 +157,18 @@ def test_load_shares_the_variables_that_like_shares(tmp_path):
     assert_close(jnp.stack([model["a"](), model["b"]()]), draws(2), 1e-6)
 
 
+def test_load_keeps_two_models_apart_although_like_holds_one_twice(tmp_path):
+    def build(scale):
+        model = {"a": Noisy(nnx.Rngs(0)), "b": Noisy(None)}
+        model["a"].scale = model["b"].scale = nnx.Param(jnp.array(scale))
+        return model
+
+    eqopt.save(tmp_path / "models", [build(1.0), build(2.0)])
+    models = eqopt.load(tmp_path / "models", [build(0.0)] * 2)
+    assert [model["a"].scale[...] for model in models] == [1, 2]
+    assert all(model["a"].scale is model["b"].scale for model in models)
+
+
 def test_a_batch_that_a_guard_skips_leaves_the_statistics_finite():
     @nnx.jit
     def step(model, opt, x):

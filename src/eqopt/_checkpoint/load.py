@@ -11,14 +11,13 @@ from jax.tree_util import keystr
 from .._math import Tree, raise_if_any
 from .._math.types import checked
 from .._model.checks import check_no_hidden_arrays
-from .._model.libraries import shared_variables, with_sharing
 from .._protocol.component import Component
 from . import edits, file, migrations
 from .description import Description, describe
 from .entries import setting_entries
 from .plain import loaded_values
 from .restore import restored
-from .trees import Place, boxed_like, is_optimizer, places_of, unboxed
+from .trees import Place, boxed_like, is_optimizer, places_of, shared_where_equal, unboxed
 
 _Section = Literal["classes", "options", "parameters", "axes"]
 
@@ -83,8 +82,7 @@ def load(path: str | os.PathLike[str], like: Tree, *, hyperparameters: str | Non
     comparison.require_same("parameters", _BUILD_ALIKE)
     comparison.require_same("axes", _DECLARE_AXES)
     tree = treedef.unflatten([loaded.get(name, place.value) for name, place in places.items()])
-    shared = shared_variables(like)
-    return with_sharing(tree, shared) if shared else tree
+    return shared_where_equal(tree, like)
 
 
 class _SavedOptimizer(NamedTuple):

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 
-from .._model.libraries import is_variable
+from .._model.libraries import is_variable, shared_variables, with_sharing
 from .._model.paths import unique_names
 from .._protocol.component import AnyComponent, Component, is_initialised
 
@@ -61,3 +62,24 @@ def is_text(x: object) -> bool:
 
 def is_plain_list(x: object) -> bool:
     return type(x) is list and all(type(item) in (bool, int, float, str) for item in x)
+
+
+def shared_where_equal(loaded: Any, like: Any) -> Any:
+    """Share the Flax variables that `like` shares, unless the file gave them different values.
+
+    `like` may hold one model twice, as a placeholder for both the weights and their average.
+    """
+    first_paths = shared_variables(like)
+    if not first_paths:
+        return loaded
+    found = jax.tree.leaves_with_path(loaded, is_variable)
+    variables = {keystr(path): node for path, node in found}
+    distinct = {first: [first] for first in first_paths.values()}
+    shared = {}
+    for path, first in first_paths.items():
+        equal = [x for x in distinct[first] if eqx.tree_equal(variables[x], variables[path])]
+        if equal:
+            shared[path] = equal[0]
+        else:
+            distinct[first].append(path)
+    return with_sharing(loaded, shared)
