@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 from jax.tree_util import KeyPath, keystr
 
-from .._model.libraries import is_variable, shared_variables, with_sharing
+from .._model.libraries import holds_variables, is_variable, shared_variables, with_sharing
 from .._model.paths import unique_names
 from .._protocol.component import AnyComponent, Component, is_initialised
 
@@ -42,7 +42,7 @@ def unboxed(optimizer: AnyComponent) -> AnyComponent:
 
 def boxed_like(like: AnyComponent, optimizer: AnyComponent) -> AnyComponent:
     """Undo `unboxed`, with the boxes of `like`."""
-    if not any(map(is_variable, jax.tree.leaves(like, is_leaf=is_variable))):
+    if not holds_variables(like):
         return optimizer
 
     def boxed(box: Any, array: Any) -> Any:

@@ -20,6 +20,10 @@ def is_variable(node: object) -> bool:
     return "Variable" in class_names(type(node), "flax")
 
 
+def holds_variables(tree: PyTree) -> bool:
+    return any(map(is_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
+
+
 def is_flax_state(box: type | None, ancestors: Iterable[type]) -> bool:
     """Whether a leaf is in a `Variable` other than a `Param`, or is bare in an NNX module."""
     if box is not None:

@@ -15,7 +15,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._math import Tree, is_array
-from .libraries import is_flax_state, is_variable, shared_variables, with_sharing
+from .libraries import holds_variables, is_flax_state, is_variable, shared_variables, with_sharing
 from .paths import Flat, Structure, Use, dotted
 
 Variable: TypeAlias = Any
@@ -117,7 +117,7 @@ def map_keeping_shared(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def with_new_variables(tree: Tree) -> Tree:
     """A copy that the current trace may write to, as Flax's transforms do even to a `Param`."""
-    if not any(map(is_variable, jax.tree.leaves(tree, is_leaf=is_variable))):
+    if not holds_variables(tree):
         return tree
     return map_keeping_shared(lambda x: x, tree)
 

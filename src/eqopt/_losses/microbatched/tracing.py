@@ -134,17 +134,16 @@ def _record(loss: Loss, example: list[Array]) -> Trace:
     assigned_paths: list[str] = []
     recording = loss._replace(function=recording_assignments(loss.function))
 
-    def call(arrays: list[Array], states: list) -> tuple[tuple[Any, dict], dict[int, Any]]:
-        given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
+    def call(arrays: list[Array], given: list, variables: list) -> tuple[tuple[Any, dict], dict]:
         return arguments.call(functools.partial(recording.on_copies, variables), arrays, given)
 
     def assignments() -> dict[str, Any]:
-        (_, assigned), _ = call(example, first_states)
+        (_, assigned), _ = call(example, arguments.states, loss.variables.originals)
         return assigned
 
     def on_microbatch(arrays: list[Array], states: list) -> LossOutputs:
         given, variables = states[: len(arguments.states)], states[len(arguments.states) :]
-        (returned, assigned), updated = call(arrays, states)
+        (returned, assigned), updated = call(arrays, given, variables)
         assigned_paths.extend(assigned)
         value, aux = with_aux(returned, loss.has_aux)
         _check_loss(value)
